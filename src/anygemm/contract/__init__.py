@@ -1,0 +1,1 @@
+"""What a product is and what it promises, as plain frozen values."""

@@ -1,0 +1,161 @@
+"""A product without its data."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from anygemm.contract.layout import Layout, Order
+from anygemm.contract.products import default_result, sum_format
+from anygemm.errors import InvalidProblem
+from anygemm.formats.table import Format
+
+Activation = Literal["relu", "gelu", "silu"]
+BitOp = Literal["xor", "and", "sign"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Epilogue:
+    """The steps between the sum and the result. The values of alpha and beta come with each run."""
+
+    alpha: bool = False
+    c_format: Format | None = None
+    bias_format: Format | None = None
+    activation: Activation | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("c_format", "bias_format"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, Format(getattr(self, name)))
+        if self.activation not in (None, *get_args(Activation)):
+            raise InvalidProblem(f"activation is {self.activation!r}; use 'relu', 'gelu', 'silu' or None")
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        """The names of the steps, in order."""
+        present = {"alpha": self.alpha, "c": self.c_format, "bias": self.bias_format}
+        steps = tuple(name for name, value in present.items() if value)
+        return (*steps, self.activation) if self.activation else steps
+
+    def __bool__(self) -> bool:
+        return bool(self.steps)
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class GemmDescriptor:
+    """`[*batch, m, k] @ [*batch, k, n]`, counted in elements.
+
+    A layout is a `Layout`, or "row" or "column" for a newly allocated matrix with no padding. With `grouped`,
+    `batch` is `(groups,)`, `b` and `bias` have one entry for each group, and the `m` rows are shared among them.
+    Defaults are resolved here: `out_format` is always a format, and `bit_op` is None only where bits count as 0 and 1.
+    """
+
+    m: int
+    n: int
+    k: int
+    a_format: Format
+    b_format: Format
+    out_format: Format
+    a_layout: Layout
+    b_layout: Layout
+    c_layout: Layout | None
+    out_layout: Layout
+    batch: tuple[int, ...]
+    grouped: bool
+    epilogue: Epilogue
+    bit_op: BitOp | None
+
+    def __init__(
+        self,
+        m: int,
+        n: int,
+        k: int,
+        a_format: object,
+        b_format: object,
+        *,
+        out_format: object = None,
+        a_layout: Layout | Order = "row",
+        b_layout: Layout | Order = "row",
+        c_layout: Layout | Order | None = None,
+        out_layout: Layout | Order = "row",
+        batch: tuple[int, ...] = (),
+        grouped: bool = False,
+        epilogue: Epilogue | None = None,
+        bit_op: BitOp | None = None,
+    ) -> None:
+        m, n, k = _size("m", m), _size("n", n), _size("k", k)
+        batch = tuple(_size("batch", size) for size in batch)
+        if grouped and len(batch) != 1:
+            raise InvalidProblem(f"batch is {batch}; a grouped product needs batch=(groups,)")
+        a, b, epilogue = Format(a_format), Format(b_format), epilogue or Epilogue()
+        out = default_result(a, b, bool(epilogue)) if out_format is None else Format(out_format)
+        _check_complex(sum_format(a, b), out, epilogue)
+
+        def resolve(layout: Layout | Order, format: Format, *shape: int) -> Layout:
+            return layout if isinstance(layout, Layout) else Layout.dense(layout, format, shape)
+
+        row_batch = () if grouped else batch
+        c = epilogue.c_format
+        fields = {
+            "m": m,
+            "n": n,
+            "k": k,
+            "a_format": a,
+            "b_format": b,
+            "out_format": out,
+            "a_layout": resolve(a_layout, a, *row_batch, m, k),
+            "b_layout": resolve(b_layout, b, *batch, k, n),
+            "c_layout": resolve(c_layout or "row", c, *row_batch, m, n) if c else None,
+            "out_layout": resolve(out_layout, out, *row_batch, m, n),
+            "batch": batch,
+            "grouped": grouped,
+            "epilogue": epilogue,
+            "bit_op": _resolve_bit_op(bit_op, a, b, epilogue),
+        }
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+        if out.is_packed and self.out_layout.packed_axis == -2:
+            raise InvalidProblem(f"out is {out} packed along M; results are packed along N, the last axis")
+
+    @property
+    def sum_format(self) -> Format:
+        """The arithmetic of the sum: `int64` or `uint64` for integers, else a float format."""
+        return sum_format(self.a_format, self.b_format)
+
+    @property
+    def epilogue_format(self) -> Format:
+        """The arithmetic of the epilogue."""
+        return Format.float32 if self.sum_format.is_integer else self.sum_format
+
+
+def _size(name: str, value: int) -> int:
+    if not hasattr(value, "__index__") or value < 0:
+        raise InvalidProblem(f"{name} is {value!r}; use a whole number, 0 or more")
+    return operator.index(value)
+
+
+def _resolve_bit_op(bit_op: BitOp | None, a: Format, b: Format, epilogue: Epilogue) -> BitOp | None:
+    if bit_op not in (None, *get_args(BitOp)):
+        raise InvalidProblem(f"bit_op is {bit_op!r}; use 'xor', 'and' or 'sign'")
+    if a is b is Format.bin:
+        if epilogue:
+            steps = ", ".join(epilogue.steps)
+            raise InvalidProblem(f"a product of two bin operands takes no epilogue ({steps}); apply it to the result")
+        return bit_op or "xor"
+    if bit_op and Format.bin not in (a, b):
+        raise InvalidProblem(f"bit_op is {bit_op!r}, but {a} x {b} has no bin operand; use ag.view or ag.cast for bits")
+    if bit_op == "xor":
+        raise InvalidProblem(f"bit_op 'xor' needs two bin operands, not {a} x {b}; use 'and' (0, 1) or 'sign' (-1, 1)")
+    return "sign" if bit_op == "sign" else None
+
+
+def _check_complex(total: Format, out: Format, epilogue: Epilogue) -> None:
+    if total.family != "complex":
+        for name, format in (("c", epilogue.c_format), ("bias", epilogue.bias_format)):
+            if format and format.family == "complex":
+                raise InvalidProblem(f"{name} is {format}, but the product is real; make an operand complex")
+    elif out.family != "complex":
+        raise InvalidProblem(f"the result format {out} would drop the imaginary part; use complex64 or complex128")
+    elif epilogue.activation:
+        raise InvalidProblem(f"activation {epilogue.activation!r} is not defined for a complex product")

@@ -1,0 +1,43 @@
+"""What a caller may ask of a plan."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from anygemm.contract.planes import InputLoadFlow, PlaneFlowPartition
+from anygemm.errors import InvalidProblem
+
+Pipeline = Literal["wgmma", "mma_sync", "skinny"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Preference:
+    """Limits on the choice of kernel. One that cannot be met raises `Unsupported`; none is ignored.
+
+    Attributes:
+        max_workspace_bytes: The most scratch memory that the plan may need.
+        pipeline: "wgmma" (Hopper), "mma_sync" (any GPU) or "skinny" (any GPU; M or N up to 16).
+        partition: Which warps load and which compute.
+        load_flows: Who loads `a`, and who loads `b`.
+        fast_accumulate: Allow fp8 sums to stay in the tensor core's short accumulator.
+        batch_invariant: A row's bits do not depend on the rows that come with it.
+    """
+
+    max_workspace_bytes: int | None = None
+    pipeline: Pipeline | None = None
+    partition: PlaneFlowPartition | None = None
+    load_flows: tuple[InputLoadFlow, InputLoadFlow] | None = None
+    fast_accumulate: bool = False
+    batch_invariant: bool = False
+
+    def __post_init__(self) -> None:
+        limit, flows = self.max_workspace_bytes, self.load_flows
+        if limit is not None and (not hasattr(limit, "__index__") or limit < 0):
+            raise InvalidProblem(f"max_workspace_bytes is {limit!r}; use a whole number, 0 or more")
+        if self.pipeline not in (None, *get_args(Pipeline)):
+            raise InvalidProblem(f"pipeline is {self.pipeline!r}; use one of {get_args(Pipeline)}")
+        if not isinstance(self.partition, PlaneFlowPartition | None):
+            raise InvalidProblem(f"partition is {self.partition!r}; use a PlaneFlowPartition")
+        if flows is not None:
+            if not isinstance(flows, tuple | list) or [type(flow) for flow in flows] != [InputLoadFlow] * 2:
+                raise InvalidProblem(f"load_flows is {flows!r}; use two InputLoadFlow members, for a and for b")
+            object.__setattr__(self, "load_flows", tuple(flows))
