@@ -1,0 +1,34 @@
+"""Skips GPU tests where there is no GPU, and makes `support` importable from every test folder."""
+
+import functools
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from anygemm.errors import DeviceError
+
+# JAX would otherwise take most of the GPU's memory in each test process.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+sys.path.insert(0, str(Path(__file__).parent))
+pytest.register_assert_rewrite("support")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := _why_no_gpu()):
+        pytest.skip(reason)
+
+
+@functools.cache
+def _why_no_gpu():
+    from anygemm import cuda
+
+    try:
+        return None if cuda.device_count() > 0 else "no GPU: the driver reports none"
+    except DeviceError as error:
+        return f"no GPU: {error}"

@@ -1,0 +1,1 @@
+"""Generators and checkers that the tests share."""
