@@ -1,0 +1,19 @@
+"""The CPU back end. Its native module is loaded by the first call that needs it."""
+
+from anygemm.cpu.selection import select
+from anygemm.cpu.settings import (
+    get_instruction_set,
+    get_num_threads,
+    instruction_sets,
+    set_instruction_set,
+    set_num_threads,
+)
+
+__all__ = [
+    "get_instruction_set",
+    "get_num_threads",
+    "instruction_sets",
+    "select",
+    "set_instruction_set",
+    "set_num_threads",
+]
