@@ -17,6 +17,8 @@ pytest.register_assert_rewrite("support")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
+    if config.getoption("numprocesses", None):  # Workers inherit this, and would each start a thread for every core.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def pytest_runtest_setup(item):

@@ -1,9 +1,23 @@
 """What a plan promises about its results."""
 
-from dataclasses import dataclass, field
+from __future__ import annotations
 
-from anygemm.contract.descriptor import GemmDescriptor
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from anygemm.contract.descriptor import Activation, GemmDescriptor
+from anygemm.errors import InvalidProblem
 from anygemm.formats.table import Format
+
+Values = NDArray[Any]
+
+_FLOAT64_EPSILON = 2.0**-52
+_STEEPEST_ACTIVATION = 1.13  # gelu's greatest slope is 1.129, and silu's is 1.100.
+_ACTIVATION_ULPS = 4  # Of the argument, since 1 + erf(x) cancels where x is negative.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,3 +38,173 @@ class PrecisionGuarantee:
     _descriptor: GemmDescriptor = field(repr=False)
     # The error of the sum, operand rounding included, as a share of the sum of |a| * |b|. 0 for integer sums.
     _relative_sum_error: float = field(repr=False)
+
+    def error_bound(
+        self,
+        a: ArrayLike,
+        b: ArrayLike,
+        *,
+        alpha: complex | None = None,
+        beta: complex | None = None,
+        c: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
+        offsets: ArrayLike | None = None,
+    ) -> NDArray[np.float64]:
+        """The most that each element can differ from the exact result, clamped to the result format's range.
+
+        Takes the arguments of the product as anything that `numpy.asarray` reads, and computes on the host. The
+        bound is 0 where the result is exact, and infinite where a step may overflow or meet a NaN. It leaves room
+        for an "exact" result that was itself computed in float64. For a `bool` or `bin` result it is 1 where the
+        truth value is in doubt, and otherwise 0.
+        """
+        descriptor = self._descriptor
+        a, b, beta = np.asarray(a), np.asarray(b), 1 if beta is None else beta
+        c = None if c is None or beta == 0 else np.asarray(c)
+        bias = None if bias is None else np.asarray(bias)
+        if a.ndim == 0 or b.ndim == 0 or not a.shape[-1] == b.shape[-min(b.ndim, 2)] == descriptor.k:
+            raise InvalidProblem(f"a is {a.shape} and b is {b.shape}; pass the plan's operands, with K={descriptor.k}")
+        for name, missing in (
+            ("c", descriptor.epilogue.c_format and beta != 0 and c is None),
+            ("bias", descriptor.epilogue.bias_format and bias is None),
+            ("offsets", descriptor.grouped and offsets is None),
+        ):
+            if missing:
+                raise InvalidProblem(f"the plan takes {name}, so its error bound depends on it; pass {name}=")
+
+        with np.errstate(all="ignore"):
+            if offsets is None:
+                return self._bound(a, b, alpha, beta, c, bias)
+            bound, start = np.zeros((len(a), b.shape[-1])), 0
+            for group, end in enumerate(np.asarray(offsets).tolist()):
+                rows, start = slice(start, end), end
+                group_c = None if c is None else np.broadcast_to(c, bound.shape)[rows]
+                group_bias = bias[group] if bias is not None and bias.ndim == 2 else bias
+                bound[rows] = self._bound(a[rows], b[group], alpha, beta, group_c, group_bias)
+            return bound
+
+    def _bound(
+        self, a: Values, b: Values, alpha: complex | None, beta: complex, c: Values | None, bias: Values | None
+    ) -> NDArray[np.float64]:
+        descriptor = self._descriptor
+        out, arithmetic = descriptor.out_format, descriptor.epilogue_format
+        x = self._sum(a, b)
+        shape = x.value.shape
+        if descriptor.epilogue:
+            x = x.rounded(arithmetic)
+            if alpha is not None:
+                x = x.times(_Estimate.of(alpha).rounded(arithmetic), arithmetic)
+            if c is not None:
+                scaled = _Estimate.of(c).rounded(arithmetic).times(_Estimate.of(beta).rounded(arithmetic), arithmetic)
+                x = x.plus(scaled, arithmetic)
+            if bias is not None:
+                x = x.plus(_Estimate.of(bias).rounded(arithmetic), arithmetic)
+            if descriptor.epilogue.activation:
+                x = x.activated(descriptor.epilogue.activation, arithmetic)
+        elif descriptor.sum_format.is_integer and out.is_integer:
+            return np.zeros(shape)
+        already_rounded = out.holds(arithmetic) and (descriptor.epilogue or not descriptor.sum_format.is_integer)
+        error = x.error if already_rounded else x.converted(out).error
+        return np.where(np.isfinite(x.value) & np.isfinite(x.error), error, np.inf).reshape(shape)
+
+    def _sum(self, a: Values, b: Values) -> _Estimate:
+        descriptor = self._descriptor
+        if descriptor.bit_op == "sign":
+            a = np.where(a, 1, -1) if descriptor.a_format is Format.bin else a
+            b = np.where(b, 1, -1) if descriptor.b_format is Format.bin else b
+        wide_a, wide_b = _widen(a), _widen(b)
+        if descriptor.bit_op == "xor":
+            return _Estimate.of(wide_a @ (1 - wide_b) + (1 - wide_a) @ wide_b)
+        size_a, size_b = np.abs(wide_a), np.abs(wide_b)
+        if descriptor.sum_format.is_integer:
+            if size_a.max(initial=0) * size_b.max(initial=0) * descriptor.k < 2**53:
+                return _Estimate.of(wide_a @ wide_b)
+            wrapped = np.asarray(a.astype(np.uint64) @ b.astype(np.uint64))
+            return _Estimate.of(wrapped.astype(str(descriptor.sum_format)))
+
+        total = descriptor.sum_format
+        size = size_a @ size_b
+        terms = descriptor.k * (2 if total.family == "complex" else 1)
+        error = (self._relative_sum_error + terms * _FLOAT64_EPSILON / 2) * size
+        # A term under the smallest normal number may be lost, as may the last bits of a subnormal tf32 operand.
+        error = error + np.minimum(terms * 2.0 ** (1 - total.exponent_bias), 2 * size)
+        if Format.tf32 in self.math_precision:
+            subnormal_a, subnormal_b = ((x > 0) & (x < np.finfo(np.float32).tiny) for x in (size_a, size_b))
+            if subnormal_a.any() or subnormal_b.any():
+                error = error + Format.tf32.smallest_step * (subnormal_a @ size_b + size_a @ subnormal_b)
+        return _Estimate(np.asarray(wide_a @ wide_b), np.where(size + error > total.largest, np.inf, error))
+
+
+class _Estimate(NamedTuple):
+    """An exact quantity, and how far from it a kernel's may be. An error of 0 means that both equal `value`."""
+
+    value: Values
+    error: Values
+
+    @classmethod
+    def of(cls, numbers: ArrayLike) -> _Estimate:
+        source = np.asarray(numbers)
+        value = _widen(source)
+        too_long = (np.abs(value) >= 2**53) & (source.dtype.kind in "iu")
+        return cls(value, np.where(too_long, _FLOAT64_EPSILON * np.abs(value), 0.0))
+
+    def rounded(self, format: Format) -> _Estimate:
+        """After rounding to the nearest value, where the range ends in infinity or is known to be kept."""
+        reach = np.abs(self.value) + self.error
+        step = _step(reach, format)
+        on_grid = np.rint(self.value / step) * step == self.value
+        rounding = step * (math.sqrt(0.5) if format.family == "complex" else 0.5)
+        error = np.where((self.error == 0) & on_grid, 0.0, self.error + rounding)
+        overflows = not _saturates(format) and reach >= format.largest + step / 2
+        return _Estimate(self.value, np.where(overflows, np.inf, error))
+
+    def times(self, other: _Estimate, format: Format) -> _Estimate:
+        value = self.value * other.value
+        error = self.error * (np.abs(other.value) + other.error) + np.abs(self.value) * other.error
+        if format.family == "complex":  # The four real products are rounded before they are added.
+            error = error + np.where(np.abs(value) + error > 0, 2 * _step(np.abs(value) + error, format), 0.0)
+        exact = (error == 0) & (format is Format.float32)  # float64 holds the product of two float32 values.
+        return _Estimate(value, error + np.where(exact, 0.0, _FLOAT64_EPSILON * np.abs(value))).rounded(format)
+
+    def plus(self, other: _Estimate, format: Format) -> _Estimate:
+        value, error = self.value + other.value, self.error + other.error
+        exact = (error == 0) & (value - self.value == other.value) & (value - other.value == self.value)
+        return _Estimate(value, error + np.where(exact, 0.0, _FLOAT64_EPSILON * np.abs(value))).rounded(format)
+
+    def activated(self, activation: Activation, format: Format) -> _Estimate:
+        x = self.value
+        if activation == "relu":
+            return _Estimate(np.where(x < 0, 0.0, x), np.where(x + self.error < 0, 0.0, self.error))
+        if activation == "gelu":
+            value = x / 2 * np.vectorize(math.erfc, otypes=[np.float64])(-x / math.sqrt(2))
+        else:
+            value = x / (1 + np.exp(-x))
+        reach = np.abs(x) + self.error
+        own_error = _ACTIVATION_ULPS * (2.0**-format.mantissa_bits * reach + np.minimum(format.smallest_step, reach))
+        return _Estimate(value, _STEEPEST_ACTIVATION * self.error + own_error)
+
+    def converted(self, format: Format) -> _Estimate:
+        """After the one conversion to a result format."""
+        value, error = self
+        if format.family in ("bit", "bool"):
+            return _Estimate(value, np.where((error > 0) & (np.abs(value) <= error), 1.0, 0.0))
+        if _saturates(format):
+            lowest, largest = float(format.lowest), float(format.largest)
+            pinned = (value - error > largest) | (value + error < lowest)
+            value, error = np.clip(value, lowest, largest), np.where(pinned, 0.0, error)
+        return _Estimate(value, error).rounded(format)
+
+
+def _widen(values: Values) -> Values:
+    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+
+
+def _saturates(format: Format) -> bool:
+    return format.is_integer or format.bits <= 8
+
+
+def _step(magnitude: Values, format: Format) -> Values:
+    """The gap between the format's values at this magnitude."""
+    if format.is_integer:
+        return np.ones_like(magnitude)
+    exponent = np.frexp(np.clip(magnitude, format.smallest_step, format.largest))[1]
+    return np.asarray(np.maximum(np.ldexp(1.0, exponent - format.precision), format.smallest_step))

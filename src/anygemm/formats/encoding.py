@@ -96,7 +96,7 @@ def _round_mantissa(values: NDArray[Any], format: Format) -> NDArray[np.uint32]:
     singles = _to_odd_float32(values)
     bits = singles.view(np.uint32)
     dropped = Format.float32.mantissa_bits - format.mantissa_bits
-    rounded: NDArray[np.uint32] = (bits >> dropped) & np.uint32(1)
+    rounded: NDArray[Any] = (bits >> dropped) & 1
     rounded += (1 << dropped - 1) - 1
     rounded += bits
     rounded[np.isnan(singles)] = 0x7FFFFFFF

@@ -1,0 +1,184 @@
+"""The contract in float64 and int64: slow, obvious, and sharing no code with the kernels or the codec.
+
+It works on values, never on bits. Integers are int64 or uint64 arrays, and the rest are float64 or complex128.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from anygemm.contract.descriptor import GemmDescriptor
+from anygemm.formats.table import Format
+
+Values = NDArray[Any]
+
+
+class Result(NamedTuple):
+    """Two answers for one product.
+
+    Attributes:
+        exact: The real result, as nearly as float64 holds it, before any rounding or clamping.
+        stepwise: The sum taken through the contract's roundings, as values of the result format. Where the sum is
+            exact and the activation is `relu` or none, every back end gives exactly this.
+    """
+
+    exact: Values
+    stepwise: Values
+
+
+def matmul(
+    descriptor: GemmDescriptor,
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    alpha: complex | None = None,
+    beta: complex | None = None,
+    c: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
+) -> Result:
+    """The product of `[..., M, K]` and `[..., K, N]`, in the descriptor's formats. `offsets` makes it grouped."""
+    a, b = widen(a), widen(b)
+    beta = 1 if beta is None else beta
+    c = None if c is None or beta == 0 else widen(c)
+    bias = None if bias is None else widen(bias)
+    with np.errstate(all="ignore"):
+        if offsets is None:
+            return _finish(descriptor, _sum(descriptor, a, b), alpha, beta, c, bias)
+
+        shape = (len(a), b.shape[-1])
+        zeros = np.zeros(shape, descriptor.sum_format.dtype_name)
+        exact = np.zeros(shape, np.float64 if descriptor.epilogue and zeros.dtype.kind != "c" else widen(zeros).dtype)
+        stepwise, start = convert(zeros, descriptor.out_format), 0
+        for group, end in enumerate(np.asarray(offsets).tolist()):
+            rows, start = slice(start, end), end
+            group_c = None if c is None else np.broadcast_to(c, shape)[rows]
+            group_bias = bias[group] if bias is not None and bias.ndim == 2 else bias
+            total = _sum(descriptor, a[rows], b[group])
+            exact[rows], stepwise[rows] = _finish(descriptor, total, alpha, beta, group_c, group_bias)
+        return Result(exact, stepwise)
+
+
+def widen(values: ArrayLike) -> Values:
+    """The same numbers as int64, uint64, float64 or complex128."""
+    array = np.asarray(values)
+    if array.dtype == np.uint64:
+        return array
+    if array.dtype.kind == "b" or "int" in array.dtype.name:
+        return array.astype(np.int64)
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def convert(values: ArrayLike, format: Format) -> Values:
+    """The value of `format` that each value becomes."""
+    values = widen(values)
+    with np.errstate(all="ignore"):
+        if format.family == "complex":
+            part = Format.float32 if format is Format.complex64 else Format.float64
+            return _complex(convert(values.real, part), convert(values.imag, part))
+        if format is Format.bin:
+            return np.where(values > 0, 1, 0)
+        if format is Format.bool:
+            return np.where(values != 0, 1, 0)
+        return _to_integer(values, format) if format.is_integer else _to_float(values, format)
+
+
+def _sum(descriptor: GemmDescriptor, a: Values, b: Values) -> Values:
+    if descriptor.bit_op == "sign":
+        a = 2 * a - 1 if descriptor.a_format is Format.bin else a
+        b = 2 * b - 1 if descriptor.b_format is Format.bin else b
+    if descriptor.bit_op == "xor":
+        return np.asarray(_integer_sum(a, 1 - b) + _integer_sum(1 - a, b))
+    if descriptor.sum_format.is_integer:
+        return _integer_sum(a, b).astype(str(descriptor.sum_format))
+    return np.asarray((a * 1.0) @ (b * 1.0))
+
+
+def _integer_sum(a: Values, b: Values) -> Values:
+    """The sum modulo 2^64."""
+    real_a, real_b = a.astype(np.float64), b.astype(np.float64)
+    if np.abs(real_a).max(initial=0) * np.abs(real_b).max(initial=0) * a.shape[-1] < 2**53:
+        return np.asarray(real_a @ real_b).astype(np.int64)  # Exact, and far faster than NumPy's integer loop.
+    return np.asarray(a.astype(np.uint64) @ b.astype(np.uint64)).astype(np.int64)
+
+
+def _finish(
+    descriptor: GemmDescriptor,
+    total: Values,
+    alpha: complex | None,
+    beta: complex,
+    c: Values | None,
+    bias: Values | None,
+) -> Result:
+    if not descriptor.epilogue:
+        rounded = total if descriptor.sum_format.is_integer else convert(total, descriptor.sum_format)
+        return Result(total, convert(rounded, descriptor.out_format))
+
+    def epilogue(rounded: Callable[[ArrayLike], Values]) -> Values:
+        def times(x: Values, y: Values) -> Values:
+            if descriptor.sum_format.family != "complex":
+                return rounded(x * y)
+            real = rounded(x.real * y.real).real - rounded(x.imag * y.imag).real
+            imaginary = rounded(x.real * y.imag).real + rounded(x.imag * y.real).real
+            return rounded(_complex(real, imaginary))
+
+        x = rounded(total)
+        if alpha is not None:
+            x = times(x, rounded(alpha))
+        if c is not None:
+            x = rounded(x + times(rounded(c), rounded(beta)))
+        if bias is not None:
+            x = rounded(x + rounded(bias))
+        return rounded(_activate(x, descriptor.epilogue.activation))
+
+    # One float64 operation on float32 values, rounded again to float32, is the correctly rounded float32 operation.
+    stepwise = epilogue(lambda x: convert(x, descriptor.epilogue_format))
+    return Result(epilogue(lambda x: np.asarray(widen(x) * 1.0)), convert(stepwise, descriptor.out_format))
+
+
+def _activate(x: Values, activation: str | None) -> Values:
+    if activation == "relu":
+        return np.where(x < 0, 0.0, x)
+    if activation == "gelu":
+        return np.asarray(x / 2 * np.vectorize(math.erfc, otypes=[np.float64])(-x / math.sqrt(2)))
+    if activation == "silu":
+        return np.asarray(x / (1 + np.exp(-x)))
+    return x
+
+
+def _complex(real: Values, imaginary: Values) -> Values:
+    joined = np.array(real, np.complex128)
+    joined.imag = imaginary  # Multiplying by 1j would turn an infinity into NaN.
+    return joined
+
+
+def _to_integer(values: Values, format: Format) -> Values:
+    whole = np.where(np.isnan(values), 0, np.rint(values)) if values.dtype.kind == "f" else values
+    low, high = whole <= int(format.lowest), whole >= int(format.largest)
+    integers = np.where(low | high, 0, whole).astype(np.uint64 if format is Format.uint64 else np.int64)
+    integers[low], integers[high] = format.lowest, format.largest
+    return integers
+
+
+def _to_float(values: Values, format: Format) -> Values:
+    x = values.astype(np.float64)
+    if values.dtype.kind != "f":  # A long integer must not be rounded to float64 first.
+        long = np.abs(x) >= 2**53
+        x[long] = [_round_integer(value, format) for value in values[long].tolist()]
+    if format.bits <= 8:
+        x = np.clip(x, format.lowest, format.largest)
+    step = np.maximum(np.ldexp(1.0, np.frexp(x)[1] - format.precision), format.smallest_step)
+    x = np.rint(x / step) * step  # For e8m0 a tie is 1.5 steps, which goes up to 2.
+    x = np.where(np.abs(x) > format.largest, x * np.inf, x)
+    return np.where(np.isnan(x), 0.0, x) if format.specials == "none" else x
+
+
+def _round_integer(value: int, format: Format) -> float:
+    step = 1 << max(value.bit_length() - format.precision, 0)
+    return float(round(Fraction(value, step)) * step)
