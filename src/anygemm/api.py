@@ -1,0 +1,132 @@
+"""The products, and the settings that they depend on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anygemm.arrays.services import services
+from anygemm.contract.descriptor import Activation, BitOp
+from anygemm.contract.preference import Preference
+from anygemm.devices import gpu_memory
+from anygemm.dispatch import Options, clear_caches, multiply, plan_for
+from anygemm.errors import InvalidProblem
+from anygemm.planning import GemmPlan
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    alpha: complex | None = None,
+    beta: complex | None = None,
+    c: Any = None,
+    bias: Any = None,
+    activation: Activation | None = None,
+    out_format: Any = None,
+    out: Any = None,
+    bit_op: BitOp | None = None,
+    device: Any = None,
+    preference: Preference | None = None,
+) -> Any:
+    """`activation(alpha * (a @ b) + beta * c + bias)`, for any two formats, with the shapes of `numpy.matmul`.
+
+    Args:
+        a: `[..., M, K]` or `[K]`: an array of NumPy, torch, CuPy, JAX or any DLPack producer, or a `Tensor`.
+        b: `[..., K, N]` or `[K]`. Batch axes broadcast.
+        alpha: Multiplies the sum.
+        beta: Multiplies `c`; 1 by default. With 0, `c` is not read.
+        c: Broadcasts to the result. It may be `out`.
+        bias: `[N]`.
+        activation: "relu", "gelu" or "silu".
+        out_format: The result's format. By default, int32 for small integers and bits, else the operands' float.
+        out: Where to write the result, whose format it sets.
+        bit_op: For `bin` operands: "xor" (Hamming distance, the default), "and" or "sign".
+        device: "cuda" or "cuda:N" computes on a GPU for host arrays, copying up and back.
+        preference: Limits on the choice of kernel.
+
+    Returns:
+        `out`, or a new array of the operands' library and device; a `Tensor` if that library has no such dtype.
+    """
+    return multiply(a, b, out, c, bias, None, alpha, beta, (activation, out_format, bit_op, device, preference))
+
+
+def grouped_matmul(
+    a: Any,
+    b: Any,
+    offsets: Any,
+    *,
+    alpha: complex | None = None,
+    beta: complex | None = None,
+    c: Any = None,
+    bias: Any = None,
+    activation: Activation | None = None,
+    out_format: Any = None,
+    out: Any = None,
+    bit_op: BitOp | None = None,
+    device: Any = None,
+    preference: Preference | None = None,
+) -> Any:
+    """Multiply each group of rows of `a`, `[rows, K]`, by its own matrix of `b`, `[groups, K, N]`.
+
+    `offsets[g]` is the end row of group `g`; rows past the last offset are zero. Offsets on the host are checked.
+    Offsets on the GPU are never read back, and the kernel clamps them. `bias` is `[N]` or `[groups, N]`. The other
+    arguments are those of `matmul`.
+    """
+    if offsets is None:
+        raise InvalidProblem("offsets is None; give the end row of each group, or use matmul")
+    return multiply(a, b, out, c, bias, offsets, alpha, beta, (activation, out_format, bit_op, device, preference))
+
+
+def plan(
+    a: Any,
+    b: Any,
+    *,
+    offsets: Any = None,
+    alpha: complex | None = None,
+    beta: complex | None = None,
+    c: Any = None,
+    bias: Any = None,
+    activation: Activation | None = None,
+    out_format: Any = None,
+    out: Any = None,
+    bit_op: BitOp | None = None,
+    device: Any = None,
+    preference: Preference | None = None,
+) -> GemmPlan:
+    """The plan that `matmul`, or `grouped_matmul` given `offsets`, would run. `device` may be a chip, like "sm_90"."""
+    options = Options(activation, out_format, bit_op, device, preference)
+    return plan_for((a, b, out, c, bias, offsets), alpha, beta, options)
+
+
+def set_num_threads(count: int | None) -> None:
+    """Set how many threads the CPU kernels use; None restores the default."""
+    from anygemm import cpu
+
+    cpu.set_num_threads(count)
+    clear_caches()
+
+
+def get_num_threads() -> int:
+    """How many threads the CPU kernels use."""
+    from anygemm import cpu
+
+    return cpu.get_num_threads()
+
+
+def set_instruction_set(name: str | None) -> None:
+    """Force the CPU kernels of one instruction set, such as "portable"; None restores the best that is here."""
+    from anygemm import cpu
+
+    cpu.set_instruction_set(name)
+    clear_caches()
+
+
+def get_instruction_set() -> str:
+    """The instruction set of the CPU kernels in use."""
+    from anygemm import cpu
+
+    return cpu.get_instruction_set()
+
+
+services.matmul = matmul
+services.gpu_memory = gpu_memory

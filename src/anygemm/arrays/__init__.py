@@ -1,0 +1,1 @@
+"""`Tensor`, and one adapter for each array library: pointer, strides, allocation and current stream."""

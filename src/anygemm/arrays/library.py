@@ -1,0 +1,99 @@
+"""What anygemm needs from an array library."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from anygemm.errors import InvalidProblem
+from anygemm.formats.storage import Storage
+from anygemm.formats.table import Format
+
+HOST = -1  # Any other device is the index of a GPU.
+
+# Returns a new C-ordered array and its address, which is a multiple of 16.
+Allocator = Callable[[], tuple[Any, int]]
+# Returns an array's signature and address. Arrays with equal signatures differ only in address and contents.
+Signer = Callable[[Any], tuple[Hashable, int]]
+
+
+class Buffer(NamedTuple):
+    """An argument, ready for a kernel."""
+
+    library: Library
+    device: int
+    storage: Storage
+    pointer: int
+    array: Any  # The library's array, as the caller gave it.
+    owner: Any  # Keeps `pointer` valid.
+    writable: bool
+    is_copy: bool = False  # `pointer` is a copy of `array`, whose own bytes no kernel could read.
+
+    @property
+    def signature(self) -> Hashable:
+        """All that a plan depends on."""
+        return self.library, self.device, self.storage, self.pointer & 15, self.writable
+
+
+class Library(abc.ABC):
+    """One array library."""
+
+    name: str
+    # Whether the library runs on a stream that we can join, and reuses memory in that stream's order.
+    shares_stream = True
+    # For libraries whose arrays can be used as they are, with no handshake before or after.
+    signer: Signer | None = None
+
+    @abc.abstractmethod
+    def adopt(self, array: Any, name: str) -> Buffer:
+        """Describe the argument `name`. On a GPU, its contents are ready in the order of `current_stream`."""
+
+    @abc.abstractmethod
+    def has_dtype(self, format: Format) -> bool:
+        """Whether a plain array can hold this format, which is of 8 bits or more."""
+
+    @abc.abstractmethod
+    def allocator(self, format: Format, shape: tuple[int, ...], device: int) -> Allocator:
+        """A maker of results, which go through `deliver` once the work that fills them is queued."""
+
+    def deliver(self, result: Any, like: Any) -> Any:
+        """The array that the caller gets for a filled result, computed from the operand `like`."""
+        return result
+
+    def current_stream(self, device: int) -> int:
+        """The stream to launch on; 0 is the legacy default stream."""
+        return 0
+
+    def needs_gradient(self, array: Any) -> bool:
+        """Whether using the array's bytes would silently cut it from automatic differentiation."""
+        return False
+
+    def note_write(self, array: Any) -> None:  # noqa: B027 (most libraries keep no record)
+        """Record that a kernel wrote to the caller's array."""
+
+    def copy_back(self, buffer: Buffer) -> None:
+        """Store what was written to a copy in the array that it came from."""
+        buffer.array[...] = buffer.owner
+
+    def swap_last_axes(self, array: Any) -> Any:
+        """The array with its last two axes exchanged."""
+        return array.swapaxes(-1, -2)
+
+
+def device_name(device: int) -> str:
+    """The device as `device=` spells it."""
+    return "cpu" if device == HOST else f"cuda:{device}"
+
+
+def format_of(dtype: object, name: str) -> Format:
+    """The format of the argument `name`."""
+    if (format := _formats.get(dtype)) is None:
+        try:
+            format = _formats[dtype] = Format(dtype)  # type: ignore[arg-type]
+        except InvalidProblem:
+            raise InvalidProblem(f"{name} has dtype {dtype}; convert it to one of {', '.join(Format)}") from None
+    return format
+
+
+_formats: dict[object, Format] = {}

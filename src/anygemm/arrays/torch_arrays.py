@@ -1,0 +1,94 @@
+"""PyTorch tensors. This module is loaded when the first one is seen."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from anygemm.arrays.library import HOST, Allocator, Buffer, Library, format_of
+from anygemm.errors import InvalidProblem, Unsupported
+from anygemm.formats.storage import Storage
+from anygemm.formats.table import Format
+
+_FP4_PAIRS = getattr(torch, "float4_e2m1fn_x2", None)
+_is_grad_enabled = torch.is_grad_enabled
+
+
+def _sign(tensor: torch.Tensor) -> tuple[Hashable, int]:
+    pointer, dtype = tensor.data_ptr(), tensor.dtype
+    # No call is ever cached for a tensor that is not plain, so those always miss.
+    plain = pointer and not (
+        (tensor.requires_grad and _is_grad_enabled()) or tensor.is_neg() or (dtype.is_complex and tensor.is_conj())
+    )
+    return (dtype, tensor.shape, tensor.stride(), tensor.device, pointer & 15, plain), pointer
+
+
+class TorchLibrary(Library):
+    """Tensors on the CPU or on a CUDA device."""
+
+    name = "torch"
+    signer = staticmethod(_sign)
+
+    def adopt(self, array: Any, name: str) -> Buffer:
+        if array.layout is not torch.strided or array.is_nested:
+            kind = "nested" if array.is_nested else array.layout
+            raise InvalidProblem(f"{name} is a {kind} tensor; make it dense first")
+        if not (array.is_cpu or (array.is_cuda and torch.version.hip is None)):
+            raise Unsupported(f"{name} is on {array.device}; move it to the CPU or to an NVIDIA GPU")
+        format = format_of(array.dtype, name)
+        lazy = array.is_conj() or array.is_neg()  # These bits are not in the memory.
+        tensor = array.resolve_conj().resolve_neg() if lazy else array
+        size = tensor.element_size()
+        storage = Storage(format, tuple(tensor.shape), tuple(stride * size for stride in tensor.stride()), size)
+        if tensor.dtype is _FP4_PAIRS:
+            storage = _count_pairs(storage)
+        device = tensor.get_device() if tensor.is_cuda else HOST
+        return Buffer(self, device, storage, _pointer(tensor, name), array, tensor, True, lazy)
+
+    def has_dtype(self, format: Format) -> bool:
+        return hasattr(torch, str(format.dtype_name))
+
+    def allocator(self, format: Format, shape: tuple[int, ...], device: int) -> Allocator:
+        dtype = getattr(torch, str(format.dtype_name))
+        where = torch.device("cpu") if device == HOST else torch.device("cuda", device)
+        strides = tuple(max(stride // dtype.itemsize, 1) for stride in Storage.dense(format, shape).strides)
+        empty_strided = torch.empty_strided  # It parses its arguments faster than torch.empty.
+
+        def allocate() -> tuple[Any, int]:
+            tensor = empty_strided(shape, strides, dtype=dtype, device=where)
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def current_stream(self, device: int) -> int:
+        return torch._C._cuda_getCurrentRawStream(device)
+
+    def needs_gradient(self, array: Any) -> bool:
+        return bool(array.requires_grad) and _is_grad_enabled()
+
+    def note_write(self, array: Any) -> None:
+        torch.autograd.graph.increment_version(array)  # So that a backward pass notices a saved tensor has changed.
+
+
+def _count_pairs(storage: Storage) -> Storage:
+    """torch's fp4 shape counts pairs, which lie along the contiguous axis."""
+    shape, strides = list(storage.shape or (1,)), storage.strides or (1,)
+    axis = -2 if len(shape) > 1 and strides[-1] != 1 and strides[-2] == 1 else -1
+    shape[axis] *= 2
+    return storage._replace(shape=tuple(shape), strides=strides, packed_axis=axis)
+
+
+def _pointer(tensor: torch.Tensor, name: str) -> int:
+    try:
+        pointer = tensor.data_ptr()
+    except RuntimeError:
+        pointer = 0
+    if not pointer and tensor.numel():
+        kind = type(tensor).__name__
+        raise Unsupported(f"{name} is a {kind} with no memory of its own; pass a plain tensor, outside any transform")
+    return pointer
+
+
+LIBRARY = TorchLibrary()

@@ -1,0 +1,170 @@
+"""Making operands and reading them back: `view`, `cast` and `dequantize`."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from anygemm.arrays.library import HOST, Buffer
+from anygemm.arrays.reading import Reading, capacity
+from anygemm.arrays.registry import library_of
+from anygemm.arrays.results import Result, result_storage
+from anygemm.arrays.tensor import Tensor, adopt
+from anygemm.devices import ordered
+from anygemm.errors import BufferTooSmall, InvalidProblem
+from anygemm.formats import codec
+from anygemm.formats.storage import BitOrder, Storage
+from anygemm.formats.table import Format
+
+# sentence-transformers' names for bits packed highest first, and the type of their bytes.
+_EMBEDDING_BYTES = {"ubinary": Format.uint8, "binary": Format.int8}
+
+
+def view(
+    data: Any, format: Any, *, shape: Sequence[int] | None = None, axis: int = -1, bitorder: BitOrder = "little"
+) -> Tensor:
+    """Read the bytes of an array as a format, with no copy.
+
+    Args:
+        data: An array of any library, or `bytes`. Packed formats may lie in integers of any width, lowest bits first.
+        format: A format, or sentence-transformers' "ubinary" or "binary" (which needs a copy).
+        shape: The shape in elements, where rows are padded or `data` is flat.
+        axis: The packed axis.
+        bitorder: "big" reads the output of `numpy.packbits` as `bin`.
+    """
+    if bitorder not in ("little", "big"):
+        raise InvalidProblem(f"bitorder is {bitorder!r}; use 'little' or 'big'")
+    data = _array_to_view(data)
+    raw = _items(data)
+    if isinstance(format, str) and (name := format.lower()) in _EMBEDDING_BYTES:
+        if raw.format is not _EMBEDDING_BYTES[name]:
+            raise InvalidProblem(f"data is {raw.format}, but {name!r} embeddings are {_EMBEDDING_BYTES[name]}")
+        if name == "binary":
+            data = data ^ -128  # Each byte was stored less 128, which flips its highest bit.
+            raw = _items(data)
+        format, bitorder = Format.bin, "big"
+    format = Format(format)
+    if bitorder == "big" and format is not Format.bin:
+        raise InvalidProblem(f"bitorder is 'big', which is for bin alone; {format} is packed lowest bits first")
+
+    packed_axis = _negative_axis(axis, len(raw.shape) if shape is None else len(sizes := _sizes(shape)))
+    run_axis = packed_axis if _is_repacked(raw, format) else None
+    if shape is not None and len(raw.shape) == 1 < len(sizes):
+        data = _unflatten(data, raw, Reading(format, sizes, run_axis))
+        raw = _items(data)
+    if run_axis is not None and len(raw.shape) < -run_axis:
+        raise InvalidProblem(f"data has shape {raw.slots}, with no axis {axis} to read as {format}; reshape it")
+    reading = Reading(format, capacity(raw, format, run_axis) if shape is None else sizes, run_axis, bitorder)
+    reading.apply(raw)
+    return Tensor(data, reading)
+
+
+def cast(x: Any, format: Any, *, axis: int = -1) -> Tensor:
+    """Round an array or a Tensor to a format, with no scale, and pack it along `axis`.
+
+    Rounding is to nearest, ties to even. Integers, fp8, fp6 and fp4 saturate. `bin` is set where x > 0.
+    """
+    buffer, format = adopt(x, "x"), Format(format)
+    packed_axis = _negative_axis(axis, len(buffer.storage.shape))
+    if format.is_packed and packed_axis == -2:
+        # Kernels read a bit stream fastest when its bytes are adjacent, so it is stored as the transpose.
+        turned: Tensor = _convert(buffer._replace(storage=buffer.storage.mT), format, -1, as_tensor=True)
+        return turned.mT
+    tensor: Tensor = _convert(buffer, format, packed_axis, as_tensor=True)
+    return tensor
+
+
+def dequantize(tensor: Any, dtype: Any = "float32") -> Any:
+    """The values of a Tensor, as a plain array of its library and device. `dtype="bool"` unpacks bits."""
+    buffer, format = adopt(tensor, "tensor"), Format(dtype)
+    if format.is_packed or not buffer.library.has_dtype(format):
+        raise InvalidProblem(
+            f"dtype is {format}, which has no plain {buffer.library.name} array; use a wider one, or ag.cast"
+        )
+    return _convert(buffer, format, -1, as_tensor=False)
+
+
+def _convert(source: Buffer, format: Format, packed_axis: int, as_tensor: bool) -> Any:
+    if source.storage.format.family == "complex" and format.family != "complex":
+        raise InvalidProblem(
+            f"{source.storage.format} to {format} would drop the imaginary part; take .real, or use a complex format"
+        )
+    storage = result_storage(format, source.storage.shape, packed_axis)
+    result = Result(source.library, storage, source.device, as_tensor)
+    array, pointer = result.allocate()
+    if 0 in storage.shape:
+        return result.deliver(array, source.array)
+    # A scalar is converted as one element of a vector, which has an axis to pack along.
+    origin = source.storage if storage.shape else source.storage._replace(shape=(1,), strides=(0,))
+    destination = storage if storage.shape else Storage.dense(format, (1,))
+    if source.device == HOST:
+        codec.write(codec.read(origin, source.pointer), destination, pointer)
+    else:
+        from anygemm import cuda
+
+        with ordered([source], source) as (stream, held):
+            held.append(array)
+            cuda.convert(origin, source.pointer, destination, pointer, source.device, stream)
+    return result.deliver(array, source.array)
+
+
+def _array_to_view(data: Any) -> Any:
+    if isinstance(data, Tensor):
+        return data.data
+    if isinstance(data, bytes | bytearray):
+        return np.frombuffer(data, np.uint8)
+    if isinstance(data, list | tuple | int | float):
+        raise InvalidProblem(
+            f"data is a {type(data).__name__}, which has no bytes; use an array, or ag.cast for values"
+        )
+    return np.asarray(data) if isinstance(data, memoryview | np.generic) else data
+
+
+def _items(data: Any) -> Storage:
+    return library_of(data).adopt(data, "data").storage
+
+
+def _is_repacked(raw: Storage, format: Format) -> bool:
+    """Whether the format's elements differ in size from the array's items."""
+    if raw.format.is_packed and raw.packed_axis is None:
+        if format.bits != raw.format.bits:
+            raise InvalidProblem(f"data holds one {raw.format} in each byte, which is not {format}; use ag.cast")
+        return False
+    if format.is_packed and raw.packed_axis is None and raw.format.family not in ("signed", "unsigned"):
+        raise InvalidProblem(
+            f"data is {raw.format}, not packed bytes; use ag.cast(data, '{format}') to pack its values"
+        )
+    return format.bits != 8 * raw.slot_bytes
+
+
+def _unflatten(data: Any, raw: Storage, reading: Reading) -> Any:
+    """Give flat data the axes of a shape whose rows have no padding beyond their last item."""
+    items = Storage(reading.format, reading.shape, (), raw.slot_bytes, reading.axis).slots
+    needed, got = math.prod(items), raw.slots[0]
+    message = f"data has {got} items, but shape {reading.shape} of {reading.format} takes {needed}"
+    if got < needed:
+        raise BufferTooSmall(f"{message}; pass more data or a smaller shape", needed, got)
+    if got > needed:
+        raise InvalidProblem(f"{message}; if its rows are padded, reshape it into rows first")
+    return data.reshape(items)
+
+
+def _sizes(shape: Any) -> tuple[int, ...]:
+    try:
+        sizes = tuple(operator.index(size) for size in shape)
+    except TypeError:
+        sizes = (-1,)
+    if any(size < 0 for size in sizes):
+        raise InvalidProblem(f"shape is {shape!r}; use a tuple of whole numbers, 0 or more")
+    return sizes
+
+
+def _negative_axis(axis: int, rank: int) -> int:
+    rank = max(rank, 1)
+    if not hasattr(axis, "__index__") or not -rank <= axis < rank:
+        raise InvalidProblem(f"axis is {axis!r}; use a whole number from {-rank} to {rank - 1}")
+    return operator.index(axis) % rank - rank
