@@ -1,0 +1,5 @@
+"""`python -m anygemm`."""
+
+from anygemm.cli import main
+
+main()

@@ -1,0 +1,5 @@
+"""The command `anygemm`."""
+
+from anygemm.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,96 @@
+"""The commands and their flags."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import anygemm as ag
+from anygemm.cli import files
+from anygemm.cli.bench.cases import Device, select_cases
+from anygemm.cli.bench.run import run_bench
+from anygemm.cli.info import describe, has_gpu
+from anygemm.cli.output import check_output
+from anygemm.cli.terminal import show
+from anygemm.contract.descriptor import Activation, BitOp
+from anygemm.errors import Error
+
+app = typer.Typer(
+    help="One fast matrix multiply for every number format from 1 bit to 64.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.command()
+def info() -> None:
+    """Show the devices, instruction sets and formats."""
+    show(*describe())
+
+
+@app.command()
+def matmul(
+    a: Annotated[str, typer.Argument(metavar="A", help="[..., M, K]")],
+    b: Annotated[str, typer.Argument(metavar="B", help="[..., K, N]")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="D", help="A .npy or .safetensors file to write.")],
+    a_format: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help="What A's bytes hold, such as bin or int4, packed along rows.")
+    ] = None,
+    b_format: Annotated[str | None, typer.Option(metavar="FORMAT", help="The same for B.")] = None,
+    transpose_b: Annotated[bool, typer.Option("--transpose-b", help="B is stored as [..., N, K].")] = False,
+    bit_op: Annotated[BitOp | None, typer.Option(help="How bits meet; xor gives Hamming distances.")] = None,
+    alpha: Annotated[float | None, typer.Option(help="Multiply the product by this.")] = None,
+    bias: Annotated[str | None, typer.Option(metavar="FILE", help="Then add this vector to each row.")] = None,
+    activation: Annotated[Activation | None, typer.Option(help="Then apply this.")] = None,
+    out_format: Annotated[str | None, typer.Option(metavar="FORMAT", help="Then round to this format.")] = None,
+    device: Annotated[str, typer.Option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.")] = "cpu",
+    force: Annotated[bool, typer.Option("--force", help="Replace D if it exists.")] = False,
+) -> None:
+    """Multiply two arrays from .npy or .safetensors files.
+
+    Choose one tensor of several as FILE.safetensors:NAME.
+    """
+    files.check_suffix(output)
+    check_output(output, force=force, inputs=[files.locate(source).path for source in (a, b, bias) if source])
+    left, right = files.load(a, a_format), files.load(b, b_format)
+    result = ag.matmul(
+        left,
+        right.mT if transpose_b and len(right.shape) > 1 else right,
+        alpha=alpha,
+        bias=None if bias is None else files.load(bias),
+        activation=activation,
+        out_format=out_format,
+        bit_op=bit_op,
+        device=device,
+    )
+    show(f"{output}: {files.save(output, result)}")
+
+
+@app.command()
+def bench(
+    device: Annotated[Device | None, typer.Option(help="By default the GPU if there is one, else the CPU.")] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="Run the cases whose names contain TEXT. May be repeated.")
+    ] = None,
+    json: Annotated[Path | None, typer.Option(metavar="PATH", help="Also write the results there.")] = None,
+) -> None:
+    """Time anygemm beside the installed peers and the hardware limit."""
+    device = device or ("cuda" if has_gpu() else "cpu")
+    if json:
+        check_output(json, force=True)
+    if not run_bench(device, select_cases(device, only or ()), json):
+        raise typer.Exit(1)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command line, and exit."""
+    try:
+        app(arguments, prog_name="anygemm")
+    except (Error, MemoryError) as error:
+        print("anygemm:", " ".join(str(error).splitlines()) or "out of memory", file=sys.stderr)
+        sys.exit(1)

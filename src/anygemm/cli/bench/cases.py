@@ -1,0 +1,109 @@
+"""The table of benchmark cases."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from anygemm.contract.preference import Preference
+from anygemm.errors import InvalidProblem
+from anygemm.formats.table import Format
+
+Device = Literal["cpu", "cuda"]
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """`a @ w.T` with both operands in one format. A target is the least ratio of the peer's time to ours."""
+
+    format: Format
+    m: int
+    n: int
+    k: int
+    target: float | None = None
+    note: str = ""
+    batch: int = 1
+    groups: int = 0  # Ragged groups that share the `m` rows.
+    row_major_b: bool = False
+    preference: Preference | None = None
+    host_time: bool = False  # Time the launch, and not the kernel.
+    peer_format: Format | None = None  # On the GPU, where PyTorch cannot multiply `format` in this shape.
+    cpu_peers: tuple[str, ...] = ()  # The fastest exact one counts.
+    avx512_target: float | None = None  # Replaces `target` there: the peers gain more from AVX-512.
+
+    @property
+    def name(self) -> str:
+        """What the table shows and `--only` searches."""
+        batch = f"batch of {self.batch}" if self.batch > 1 else ""
+        groups = f"in {self.groups} groups" if self.groups else ""
+        order = "row-major B" if self.row_major_b else ""
+        return " ".join(filter(None, (self.format, f"{self.m}x{self.n}x{self.k}", batch, groups, order, self.note)))
+
+    @property
+    def fast_accumulate(self) -> bool:
+        """Whether both sides may keep fp8 sums in the short accumulator."""
+        return self.preference is not None and self.preference.fast_accumulate
+
+    @property
+    def operations(self) -> int:
+        """Multiplications plus additions."""
+        return 2 * self.batch * self.m * self.n * self.k
+
+    def traffic_bytes(self, out_format: Format) -> int:
+        """The bytes moved by reading each operand once and writing the result once."""
+        operands = (self.m + max(self.groups, 1) * self.n) * self.k
+        return self.batch * (operands * self.format.bits + self.m * self.n * out_format.bits) // 8
+
+
+_LARGE, _MEDIUM = (8192, 8192, 8192), (4096, 4096, 4096)
+_LAYER = (14336, 4096)  # N and K of a Llama 3 8B feed-forward weight.
+_MMA_SYNC, _FAST = Preference(pipeline="mma_sync"), Preference(fast_accumulate=True)
+_INT8_PEERS = ("NumKong", "onnxruntime u8u8", "onnxruntime u8s8", "torch._int_mm")
+
+CASES: dict[Device, tuple[Case, ...]] = {
+    "cuda": (
+        Case(Format.bin, 8192, 8192, 65536, 9.5, peer_format=Format.int8),
+        Case(Format.bin, 16384, 16384, 1024, peer_format=Format.int8),
+        Case(Format.int4, *_LARGE, 1.3, peer_format=Format.int8),
+        Case(Format.e2m1, *_LARGE, 1.4, peer_format=Format.bfloat16),
+        Case(Format.int8, *_LARGE, 1.4),
+        Case(Format.int8, *_MEDIUM, 1.4),
+        Case(Format.int8, *_MEDIUM, row_major_b=True),
+        Case(Format.e4m3, *_LARGE, 0.9),
+        Case(Format.e4m3, *_LARGE, 0.9, "fast_accumulate", preference=_FAST),
+        Case(Format.bfloat16, *_LARGE, 0.95),
+        Case(Format.bfloat16, *_MEDIUM, 0.95),
+        Case(Format.bfloat16, *_MEDIUM, row_major_b=True),
+        Case(Format.bfloat16, 4095, 4097, 4099, 3.0),
+        Case(Format.bfloat16, 1024, 1024, 1024, 0.85),
+        Case(Format.bfloat16, 512, 512, 512, 0.85, batch=64),
+        Case(Format.bfloat16, 8192, 4096, 4096, 0.95, groups=32),
+        Case(Format.float16, *_MEDIUM),
+        Case(Format.tf32, *_MEDIUM),
+        Case(Format.float32, *_MEDIUM, 0.8),
+        Case(Format.float64, *_MEDIUM, 0.8),
+        Case(Format.bfloat16, *_MEDIUM, 0.6, "mma_sync", preference=_MMA_SYNC),
+        Case(Format.int8, *_MEDIUM, 0.9, "mma_sync", preference=_MMA_SYNC),
+        *(Case(Format.bfloat16, m, *_LAYER, 0.95, "skinny") for m in (1, 16, 128)),
+        *(Case(Format.e4m3, m, *_LAYER, 0.95, "skinny") for m in (1, 16, 128)),
+        *(Case(Format.int8, m, *_LAYER, 1.7, "skinny", peer_format=Format.bfloat16) for m in (1, 16)),
+        Case(Format.bfloat16, 14336, 16, 4096, note="skinny"),
+        Case(Format.bfloat16, 64, 64, 64, 1 / 1.5, "host time", host_time=True),
+    ),
+    "cpu": (
+        Case(Format.bin, 2048, 16384, 1024, 3.5, cpu_peers=("NumKong", "faiss"), avx512_target=1.0),
+        Case(Format.int8, 2048, 2048, 2048, 1.2, cpu_peers=("NumKong",), avx512_target=1.0),
+        Case(Format.int8, 2048, 2048, 2048, note="any peer", cpu_peers=_INT8_PEERS, avx512_target=1.0),
+        Case(Format.int8, 1, 4096, 4096, note="skinny", cpu_peers=_INT8_PEERS),
+        Case(Format.e4m3, 1, 4096, 4096, 3.0, "skinny", cpu_peers=("NumKong",), avx512_target=3.0),
+    ),
+}
+
+
+def select_cases(device: Device, filters: Sequence[str]) -> list[Case]:
+    """The cases whose names contain any of the filters, or all of them if there is none."""
+    cases = CASES[device]
+    for text in filters:
+        if not any(text in case.name for case in cases):
+            names = ", ".join(case.name for case in cases)
+            raise InvalidProblem(f"no {device} case has {text!r} in its name; the cases are {names}")
+    return [case for case in cases if not filters or any(text in case.name for text in filters)]

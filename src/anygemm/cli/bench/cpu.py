@@ -1,0 +1,89 @@
+"""Measures cases on the CPU."""
+
+import platform
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+import anygemm as ag
+from anygemm.cli.bench.check import Samples, WrongResult
+from anygemm.cli.bench.cpu_peers import PEERS, Array
+from anygemm.cli.bench.row import Row, summarize
+from anygemm.cli.bench.timing import Timer, compare, wall_clock
+from anygemm.formats.table import Format
+
+
+class CpuBench:
+    """Runs cases on the CPU, with the same number of threads on both sides."""
+
+    method = (
+        "Wall clock, on the same inputs at every call. Both sides write into a result that already exists. "
+        "The peers' weights are packed once, untimed; ours are not prepared. Where several peers are exact, "
+        "the fastest counts. No hardware limit is known."
+    )
+    packages: tuple[str, ...] = ("numkong", "faiss-cpu", "onnxruntime", "torch")
+    burst_seconds = 0.1
+
+    def machine(self) -> dict[str, object]:
+        """The hardware."""
+        return {"name": _processor_name(), "architecture": ag.get_instruction_set(), "threads": ag.get_num_threads()}
+
+    def measure(self, row: Row) -> None:
+        """Check and time the row's case."""
+        case, random = row.case, np.random.default_rng(0)
+        row.target = case.avx512_target if ag.get_instruction_set() in ("avx512", "amx") else case.target
+        a, a_values = _random(random, case.format, case.m, case.k)
+        w, w_values = _random(random, case.format, case.n, case.k)
+        samples = Samples(case, a_values, w_values, lambda values: values.astype(np.float64))
+        out = np.empty((case.m, case.n), np.int32 if case.format.is_integer else np.float32)  # NumKong's types.
+        operands: tuple[Any, Any] = (ag.view(a, "bin"), ag.view(w, "bin").T) if case.format is Format.bin else (a, w.T)
+        sku = ag.plan(*operands, out=out).sku
+        row.kernel, row.passes = f"{sku.kernel} [{sku.instruction}]", sku.passes
+        ours = partial(ag.matmul, *operands, out=out)
+        ours()
+        samples.check(out, case.format)
+        row.timing = compare(wall_clock(ours), self._fastest_peer(row, a, w, samples), self.burst_seconds)
+
+    def _fastest_peer(self, row: Row, a: Array, w: Array, samples: Samples) -> Timer | None:
+        fastest, least = None, float("inf")
+        for name in row.case.cpu_peers:
+            try:
+                peer = PEERS[name](a, w, ag.get_num_threads())
+                timer = wall_clock(peer.call)
+                trials = [timer.run(1)]
+                samples.check(peer.read(), row.case.format)
+                while sum(trials) < 5 * self.burst_seconds:
+                    trials.append(timer.run(1))
+            except ModuleNotFoundError as error:
+                row.peer_faults.append(f"{name}: {error.name} is not installed")
+            except WrongResult:
+                row.peer_faults.append(f"{name} is not exact")
+            except Exception as error:  # Another library's fault should not cost us our own time.
+                row.peer_faults.append(f"{name}: {summarize(error)}")
+            else:
+                if min(trials) < least:
+                    row.peer, fastest, least = name, timer, min(trials)
+        return fastest
+
+
+def _random(random: np.random.Generator, format: Format, rows: int, k: int) -> tuple[Array, Array]:
+    """Random rows as they are stored, and their values."""
+    if format is Format.bin:
+        packed = random.integers(256, size=(rows, k // 8), dtype=np.uint8)
+        return packed, np.unpackbits(packed, axis=-1, bitorder="little")
+    values: Array
+    if format is Format.int8:
+        values = random.integers(-128, 128, size=(rows, k), dtype=np.int8)
+    else:
+        values = random.standard_normal((rows, k), np.float32).astype(getattr(ml_dtypes, str(format.dtype_name)))
+    return values, values
+
+
+def _processor_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")  # On Linux, `platform` knows only the architecture.
+    model = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return model[1] if model else platform.processor() or platform.machine()

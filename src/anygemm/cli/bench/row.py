@@ -1,0 +1,26 @@
+"""What a benchmark case gave."""
+
+from dataclasses import dataclass, field
+
+from anygemm.cli.bench.cases import Case
+from anygemm.cli.bench.timing import Timing
+
+
+@dataclass(slots=True)
+class Row:
+    """Filled in as a case runs, so that a failure keeps what was known by then."""
+
+    case: Case
+    target: float | None = None
+    kernel: str | None = None
+    passes: tuple[str, ...] = ()
+    peer: str | None = None
+    timing: Timing | None = None
+    limit_seconds: float | None = None  # The least time that the hardware allows.
+    peer_faults: list[str] = field(default_factory=list)
+    error: str | None = None
+
+
+def summarize(error: Exception) -> str:
+    """An exception in one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"

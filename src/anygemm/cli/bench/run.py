@@ -1,0 +1,79 @@
+"""Runs the cases of one device and reports them."""
+
+import datetime
+import json
+import platform
+import sys
+from collections.abc import Sequence
+from importlib import util
+from pathlib import Path
+from typing import Protocol
+
+from anygemm import cuda
+from anygemm.cli.bench.cases import Case, Device
+from anygemm.cli.bench.check import SAMPLES
+from anygemm.cli.bench.cpu import CpuBench
+from anygemm.cli.bench.report import as_progress, as_record, as_table
+from anygemm.cli.bench.row import Row, summarize
+from anygemm.cli.bench.timing import ROUNDS
+from anygemm.cli.info import versions_of
+from anygemm.cli.output import write_atomically
+from anygemm.cli.terminal import show
+from anygemm.errors import DeviceError
+
+_METHOD = (
+    f"Shapes are MxNxK, of random, K-major operands. Each result is first checked at {SAMPLES} random elements and "
+    f"its corners. The sides alternate for {ROUNDS} rounds of equally long bursts. Times are medians, and the ratio "
+    "is the median of the peer's time over ours."
+)
+
+
+class Bench(Protocol):
+    """What measures one device."""
+
+    method: str
+    packages: tuple[str, ...]  # Those whose versions bear on the results.
+
+    def machine(self) -> dict[str, object]:
+        """The hardware."""
+
+    def measure(self, row: Row) -> None:
+        """Check and time the row's case."""
+
+
+def run_bench(device: Device, cases: Sequence[Case], json_path: Path | None) -> bool:
+    """Print the table, write the JSON, and return whether every case ran and was right."""
+    bench = _gpu_bench() if device == "cuda" else CpuBench()
+    machine, method = bench.machine(), f"{_METHOD} {bench.method}"
+    versions = {"python": platform.python_version(), **versions_of("anygemm", "numpy", *bench.packages)}
+    rows = [Row(case) for case in cases]
+    for number, row in enumerate(rows, 1):
+        print(f"[{number}/{len(rows)}] {row.case.name}: ", end="", file=sys.stderr, flush=True)
+        try:
+            bench.measure(row)
+        except Exception as error:  # One case's failure should not cost the others.
+            row.error = summarize(error)
+        print(as_progress(row), file=sys.stderr)
+    show(", ".join(f"{key} {value}" for key, value in machine.items()).removeprefix("name "), "", as_table(rows))
+    faults = sorted({fault for row in rows if row.peer for fault in row.peer_faults})
+    show("", method, *(f"Left out: {fault}" for fault in faults))
+    if json_path:
+        report = {
+            "date": datetime.date.today().isoformat(),
+            "device": device,
+            "machine": machine,
+            "versions": versions,
+            "method": method,
+            "cases": [as_record(row) for row in rows],
+        }
+        write_atomically(json_path, lambda path: path.write_text(json.dumps(report, indent=2) + "\n"))
+    return not any(row.error for row in rows)
+
+
+def _gpu_bench() -> Bench:
+    cuda.device_count()  # Its error names a missing driver or extra, which matters more than a missing peer.
+    if util.find_spec("torch") is None:
+        raise DeviceError("the GPU benchmark needs PyTorch for its peers and its graphs; run `pip install torch`")
+    from anygemm.cli.bench.gpu import GpuBench
+
+    return GpuBench()

@@ -1,0 +1,34 @@
+"""Printing. Nothing here reads text as markup, so names from files and users come out as they went in."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+_UNLIMITED_WIDTH = 10_000
+
+
+def show(*items: str | Table) -> None:
+    """Print to standard output. A pipe gets one line for each row, however long."""
+    console = Console(markup=False, emoji=False, highlight=False)
+    if console.is_terminal:
+        for item in items:
+            console.print(item)
+        return
+    console.width = _UNLIMITED_WIDTH
+    with console.capture() as capture:
+        for item in items:
+            console.print(item)
+    for line in capture.get().splitlines():
+        print(line.rstrip())
+
+
+def plain_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    """A table whose cells fold and are never cut short. A heading that starts with ">" aligns its column right."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        table.add_column(heading.lstrip(">"), justify="right" if heading.startswith(">") else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    return table
