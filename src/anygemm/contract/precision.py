@@ -18,6 +18,7 @@ Values = NDArray[Any]
 _FLOAT64_EPSILON = 2.0**-52
 _STEEPEST_ACTIVATION = 1.13  # gelu's greatest slope is 1.129, and silu's is 1.100.
 _ACTIVATION_ULPS = 4  # Of the argument, since 1 + erf(x) cancels where x is negative.
+_TAIL_START, _TAIL_HEIGHT = -100, 1e-40  # Below the first, both activations are within the second of 0.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -180,7 +181,8 @@ class _Estimate(NamedTuple):
             value = x / (1 + np.exp(-x))
         reach = np.abs(x) + self.error
         own_error = _ACTIVATION_ULPS * (2.0**-format.mantissa_bits * reach + np.minimum(format.smallest_step, reach))
-        return _Estimate(value, _STEEPEST_ACTIVATION * self.error + own_error)
+        error = _STEEPEST_ACTIVATION * self.error + own_error
+        return _Estimate(value, np.where(x + self.error < _TAIL_START, np.minimum(error, _TAIL_HEIGHT), error))
 
     def converted(self, format: Format) -> _Estimate:
         """After the one conversion to a result format."""
