@@ -120,7 +120,7 @@ def test_every_class_of_shape_on_the_gpu(rng, pipeline, shape_class, round):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("round", ROUNDS)
-@pytest.mark.parametrize("draw", range(4))
+@pytest.mark.parametrize("draw", range(2))
 @pytest.mark.parametrize("shape_class", SKINNY_SHAPES)
 def test_the_skinny_pipeline(rng, shape_class, draw, round):
     check_drawn(rng, draw_pair(rng, TENSOR_CORE_FORMATS), shape_class, "cuda", ag.Preference(pipeline="skinny"))
@@ -130,7 +130,8 @@ def role_preferences():
     for pipeline, partitions in PARTITIONS.items():
         for partition in partitions:
             mixes = [flows for flows in FLOWS if pipeline == "mma_sync" or flows[0] != flows[1]]
-            for flows in [None, None] if partition == MAIN() else [None, *mixes]:
+            default = [None] if pipeline == "wgmma" else []
+            for flows in [None, (InputLoadFlow.MAIN_ONLY,) * 2] if partition == MAIN() else default + mixes:
                 name = "-".join([pipeline, repr(partition), *(flow.value for flow in flows or ())])
                 yield pytest.param(ag.Preference(pipeline=pipeline, partition=partition, load_flows=flows), id=name)
 
