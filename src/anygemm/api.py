@@ -98,8 +98,8 @@ def plan(
     return plan_for((a, b, out, c, bias, offsets), alpha, beta, options)
 
 
-def set_num_threads(count: int | None) -> None:
-    """Set how many threads the CPU kernels use; None restores the default."""
+def set_num_threads(count: int) -> None:
+    """Set how many threads the CPU kernels may use. NumPy's BLAS keeps its own count."""
     from anygemm import cpu
 
     cpu.set_num_threads(count)

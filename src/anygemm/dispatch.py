@@ -93,8 +93,7 @@ class Call:
         """Binding may compile a kernel, which `ag.plan` must not."""
         if isinstance(self.device, str):
             raise Unsupported(f"device is {self.device!r}, a chip that only ag.plan takes; use 'cuda' to run")
-        runner: Runner = self._bind()
-        return runner
+        return self._bind()
 
     def check(self, buffers: Mapping[str, Buffer]) -> None:
         """The checks that depend on addresses or contents."""
@@ -171,6 +170,7 @@ def multiply(
     a: Any, b: Any, out: Any, c: Any, bias: Any, offsets: Any, alpha: Any, beta: Any, options: tuple[Any, ...]
 ) -> Any:
     """Run a product. This is the path of every repeated call, where each tenth of a microsecond shows."""
+    key: Hashable
     try:
         a_key, a_pointer = SIGNERS[type(a)](a)
         b_key, b_pointer = SIGNERS[type(b)](b)

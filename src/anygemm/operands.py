@@ -60,6 +60,7 @@ def view(
         raise InvalidProblem(f"data has shape {raw.slots}, with no axis {axis} to read as {format}; reshape it")
     reading = Reading(format, capacity(raw, format, run_axis) if shape is None else sizes, run_axis, bitorder)
     reading.apply(raw)
+    _check_nothing_is_lost(raw, reading, packed_axis, is_trimmed=shape is not None)
     return Tensor(data, reading)
 
 
@@ -139,6 +140,19 @@ def _is_repacked(raw: Storage, format: Format) -> bool:
             f"data is {raw.format}, not packed bytes; use ag.cast(data, '{format}') to pack its values"
         )
     return format.bits != 8 * raw.slot_bytes
+
+
+def _check_nothing_is_lost(raw: Storage, reading: Reading, axis: int, is_trimmed: bool) -> None:
+    """Data beyond the shape may only be the padding of rows."""
+    format, room = reading.format, capacity(raw, reading.format, reading.axis)
+    if any(size != room[each] for each, size in enumerate(reading.shape, -len(room)) if each != axis):
+        raise InvalidProblem(
+            f"shape is {reading.shape}, but the data holds {room}; only the packed axis may be shorter, so slice first"
+        )
+    if reading.axis is not None and not format.is_packed and not is_trimmed:
+        size = raw.slots[axis] * raw.slot_bytes
+        if size % (format.bits // 8):
+            raise InvalidProblem(f"data has {size} bytes along axis {axis}, not a whole number of {format}; give shape")
 
 
 def _unflatten(data: Any, raw: Storage, reading: Reading) -> Any:

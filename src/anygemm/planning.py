@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anygemm.arguments import GemmArgs, adopt_args, contiguous_bytes
@@ -200,7 +200,7 @@ class GemmPlan:
 
 class _Binding(NamedTuple):
     guard: OverlapGuard
-    runner: Any  # Returns the runner. Binding may compile a kernel, which `can_implement` must not.
+    runner: Callable[[], Runner]  # Binding may compile a kernel, which `can_implement` must not.
 
 
 def resolve_preference(preference: object) -> Preference:
@@ -271,7 +271,7 @@ def describe(
 
 def plan_arrays(
     given: Geometry, pointers: Pointers, epilogue: Epilogue, bit_op: BitOp | None, device: Device, preference: object
-) -> tuple[GemmPlan, Any]:
+) -> tuple[GemmPlan, Callable[[], Runner]]:
     """The plan for arrays as a caller gave them, and a function that binds it to them and returns the runner."""
     *_, geometry = simplifications(arrange(given))
     swapped = swaps_operands(given)
@@ -283,7 +283,7 @@ def plan_arrays(
 
 def bind(program: Program, geometry: Geometry, swapped: bool) -> Runner:
     """A runner that takes pointers in the caller's order."""
-    if 0 in geometry.out.shape[-2:] or (0 in geometry.out.shape and geometry.offsets is None):
+    if 0 in geometry.out.shape:
         return lambda pointers, alpha, beta, stream: None
     runner = program.bind(geometry)
     if not swapped:

@@ -24,6 +24,8 @@ def result_shape(a: Storage, b: Storage, offsets: Storage | None) -> tuple[int, 
         remedy = f"if b is [N, K], pass {turn}" if a.shape[-1] == b.shape[-1] else "they must be equal"
         raise InvalidProblem(f"{shapes}, so K is {a.shape[-1]} in a but {k} in b; {remedy}")
     if offsets is not None:
+        if a.shape[0] and not b.shape[0]:
+            raise InvalidProblem(f"{shapes}; rows need at least one group, which may be empty")
         _check_offsets_storage(offsets, b.shape[0])
         return a.shape[0], b.shape[-1]
     pairs = list(itertools.zip_longest(a.shape[-3::-1], b.shape[-3::-1], fillvalue=1))[::-1]

@@ -90,7 +90,7 @@ def format_of(dtype: object, name: str) -> Format:
     """The format of the argument `name`."""
     if (format := _formats.get(dtype)) is None:
         try:
-            format = _formats[dtype] = Format(dtype)  # type: ignore[arg-type]
+            format = _formats[dtype] = Format(dtype)
         except InvalidProblem:
             raise InvalidProblem(f"{name} has dtype {dtype}; convert it to one of {', '.join(Format)}") from None
     return format

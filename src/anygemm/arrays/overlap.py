@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from typing import Any
+
 import numpy as np
 
 from anygemm.errors import InvalidProblem
@@ -11,7 +13,7 @@ from anygemm.formats.codec import slots_at
 from anygemm.formats.storage import Storage
 
 # The exact question is NP-hard. Only contrived strides need more steps than this, and they count as overlapping.
-_MAX_WORK = 1_000_000
+_MAX_WORK: Any = 1_000_000
 
 
 def overlaps(first: Storage, first_pointer: int, second: Storage, second_pointer: int) -> bool:
@@ -62,13 +64,13 @@ class OverlapGuard:
         assert out is not None
         self._out, self._out_index = out, list(storages).index("out")
         out_low, out_high = out.extent
-        self._inputs = [
-            # The ranges meet where the input's address, less out's, is strictly between the two bounds.
-            (index, out_low - storage.extent[1], out_high - storage.extent[0], name, storage)
-            + (name == "c" and same_elements(storage, out),)
-            for index, (name, storage) in enumerate(storages.items())
-            if storage is not None and name != "out"
-        ]
+        self._inputs = []
+        for index, (name, storage) in enumerate(storages.items()):
+            if storage is not None and name != "out":
+                low, high = storage.extent
+                may_be_out = name == "c" and same_elements(storage, out)
+                # The ranges meet where the input's address, less out's, is strictly between the two bounds.
+                self._inputs.append((index, out_low - high, out_high - low, name, storage, may_be_out))
 
     def check(self, pointers: Sequence[int]) -> None:
         """Raise if the arrays overlap at these addresses."""

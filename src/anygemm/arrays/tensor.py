@@ -94,7 +94,7 @@ class Tensor:
             shape[axis] = len(chosen)
             stop = chosen.stop if chosen.stop >= 0 else None
             index = self._items_holding(chosen) if packed else slice(chosen.start, stop, chosen.step)
-        elif not hasattr(rows, "__index__") or getattr(rows, "ndim", 0):
+        elif not hasattr(rows, "__index__") or np.ndim(rows) > 0:
             raise InvalidProblem(f"a Tensor takes an integer or a slice of its first axis, not {rows!r}")
         elif packed:
             raise InvalidProblem(f"row {rows} is packed with its neighbours; slice, or use ag.dequantize")
@@ -105,6 +105,8 @@ class Tensor:
             del shape[axis]
             if axis == 1 and reading.axis is not None:
                 reading = reading._replace(axis=-1)
+        if not hasattr(self._array, "__getitem__"):
+            raise Unsupported(f"the data is a {type(self._array).__name__}, which cannot be sliced; convert it first")
         array = self._array[(slice(None),) * axis + (index, ...)]
         return Tensor(array, reading._replace(shape=tuple(shape)), self._transposed and len(shape) > 1)
 
@@ -131,6 +133,8 @@ class Tensor:
                 stream = buffer.library.current_stream(buffer.device)
                 services.gpu_memory().download(buffer.device, host.ctypes.data, pointer + low, host.size, stream)
             pointer = host.ctypes.data - low
+        if dtype is None and self.format is Format.bool:
+            dtype = np.bool_
         return np.array(codec.read(buffer.storage, pointer), dtype)  # A copy, which outlives the buffer.
 
     def __repr__(self) -> str:

@@ -18,7 +18,7 @@ _is_grad_enabled = torch.is_grad_enabled
 
 def _sign(tensor: torch.Tensor) -> tuple[Hashable, int]:
     pointer, dtype = tensor.data_ptr(), tensor.dtype
-    # No call is ever cached for a tensor that is not plain, so those always miss.
+    # A call on a tensor that is not plain is never cached under its signature, so it always takes the full path.
     plain = pointer and not (
         (tensor.requires_grad and _is_grad_enabled()) or tensor.is_neg() or (dtype.is_complex and tensor.is_conj())
     )
@@ -30,6 +30,8 @@ class TorchLibrary(Library):
 
     name = "torch"
     signer = staticmethod(_sign)
+    if hasattr(torch._C, "_cuda_getCurrentRawStream"):  # torch.cuda.current_stream takes microseconds.
+        current_stream = staticmethod(torch._C._cuda_getCurrentRawStream)
 
     def adopt(self, array: Any, name: str) -> Buffer:
         if array.layout is not torch.strided or array.is_nested:
@@ -62,9 +64,6 @@ class TorchLibrary(Library):
 
         return allocate
 
-    def current_stream(self, device: int) -> int:
-        return torch._C._cuda_getCurrentRawStream(device)
-
     def needs_gradient(self, array: Any) -> bool:
         return bool(array.requires_grad) and _is_grad_enabled()
 
@@ -82,7 +81,7 @@ def _count_pairs(storage: Storage) -> Storage:
 
 def _pointer(tensor: torch.Tensor, name: str) -> int:
     try:
-        pointer = tensor.data_ptr()
+        pointer = int(tensor.data_ptr())
     except RuntimeError:
         pointer = 0
     if not pointer and tensor.numel():
