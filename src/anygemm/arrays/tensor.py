@@ -94,7 +94,7 @@ class Tensor:
             shape[axis] = len(chosen)
             stop = chosen.stop if chosen.stop >= 0 else None
             index = self._items_holding(chosen) if packed else slice(chosen.start, stop, chosen.step)
-        elif not hasattr(rows, "__index__") or np.ndim(rows) > 0:
+        elif not hasattr(rows, "__index__") or getattr(rows, "ndim", 0) != 0:
             raise InvalidProblem(f"a Tensor takes an integer or a slice of its first axis, not {rows!r}")
         elif packed:
             raise InvalidProblem(f"row {rows} is packed with its neighbours; slice, or use ag.dequantize")
