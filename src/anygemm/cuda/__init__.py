@@ -1,0 +1,8 @@
+"""The NVIDIA back end. Importing it loads no CUDA library."""
+
+from anygemm.cuda.conversion import convert
+from anygemm.cuda.runtime.driver import device_count
+from anygemm.cuda.selection import select
+from anygemm.cuda.target import Target, target_of
+
+__all__ = ["Target", "convert", "device_count", "select", "target_of"]

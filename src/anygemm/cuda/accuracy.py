@@ -1,0 +1,36 @@
+"""What a kernel's arithmetic lets a plan promise."""
+
+from anygemm.contract.precision import PrecisionGuarantee
+from anygemm.cuda.pipelines.kernel import STEP_BYTES, Kernel
+from anygemm.formats.table import Format
+
+_SHORT_ACCUMULATOR_ERROR = 2.0**-13
+_EXTRA_ADDITIONS = 32  # Among a block's planes, and for alignment inside an instruction.
+
+
+def precision_guarantee(kernel: Kernel) -> PrecisionGuarantee:
+    """The guarantee of a product that runs on this kernel."""
+    route = kernel.task.route
+    return PrecisionGuarantee(
+        math_precision=(route.a.math, route.b.math),
+        accumulator=route.accumulator,
+        deterministic=True,
+        bit_stable_on_same_hardware=route.accumulator.is_integer or kernel.task.is_strict,
+        _descriptor=kernel.task.descriptor,
+        _relative_sum_error=_relative_sum_error(kernel),
+    )
+
+
+def _relative_sum_error(kernel: Kernel) -> float:
+    task = kernel.task
+    route, k = task.route, task.descriptor.k
+    if route.accumulator.is_integer:
+        # Sums of steps are exact, and are rounded once to float32.
+        return 0.0 if task.descriptor.sum_format.is_integer else 2.0**-Format.float32.precision
+    # Tensor cores truncate where CUDA cores round; a complex product has twice the additions.
+    rounds = route.instruction.unit == "cuda cores" and route.accumulator.family != "complex"
+    addition = 2.0**-route.accumulator.precision * (1 if rounds else 3 if route.accumulator.family == "complex" else 2)
+    error = (k + kernel.splits + (0 if rounds else _EXTRA_ADDITIONS)) * addition
+    if route.instruction.has_short_accumulator:
+        error += (STEP_BYTES if task.promotes else max(k, STEP_BYTES)) * _SHORT_ACCUMULATOR_ERROR
+    return (1 + route.a.rounding) * (1 + route.b.rounding) * (1 + error + error**2) - 1

@@ -1,0 +1,125 @@
+"""The passes that prepare an operand: conversion, which also serves `cast` and `dequantize`, and row counts."""
+
+import functools
+import math
+
+from anygemm.contract.layout import FULL_ALIGNMENT
+from anygemm.cuda.constants import config_header, format_type
+from anygemm.cuda.parameters import Placed, batch_fields, batch_rank, ceil_div, matrix_fields
+from anygemm.cuda.routes import Reading
+from anygemm.cuda.runtime.compiler import KernelSource
+from anygemm.cuda.runtime.launch import Address, Launch, Launcher
+from anygemm.cuda.target import target_of
+from anygemm.errors import InvalidProblem
+from anygemm.formats.storage import Storage
+from anygemm.formats.table import Format
+
+_THREADS = 256
+
+
+def convert(
+    source: Storage, source_pointer: int, destination: Storage, destination_pointer: int, device: int, stream: int
+) -> None:
+    """Write the values of `source` in the format of `destination`, which has the same shape."""
+    if source.format.family == "complex" and destination.format.family != "complex":
+        raise InvalidProblem(f"{destination.format} would drop the imaginary part of {source.format} values")
+    if 0 not in source.shape:
+        pointers = source_pointer, destination_pointer
+        alignments = (math.gcd(FULL_ALIGNMENT, pointer) for pointer in pointers)
+        _converter(source, destination, *alignments, device)(pointers, 1, 1, stream)
+
+
+@functools.lru_cache(maxsize=1024)
+def _converter(
+    source: Storage, destination: Storage, source_alignment: int, destination_alignment: int, device: int
+) -> Launcher:
+    axes = _matrix_axes(source, destination)
+    launch = conversion_launch(
+        Placed(_rearranged(source, axes), Address(0), source_alignment),
+        Placed(_rearranged(destination, axes), Address(1), destination_alignment),
+        target_of(device).architecture,
+        copies=source.format is destination.format and source.format.family in ("bit", "signed", "unsigned"),
+    )
+    return Launcher(device, [launch])
+
+
+def _matrix_axes(source: Storage, destination: Storage) -> list[int | None]:
+    """An order of the axes that ends with the one that the source runs along and then the destination's."""
+    axes = range(-len(source.shape), 0)
+    column = destination.packed_axis or (-1 if axes else None)
+    others = [axis for axis in axes if axis != column and (source.shape[axis] > 1 or axis == source.packed_axis)]
+    row = min(others, key=lambda axis: (axis != source.packed_axis, abs(source.strides[axis])), default=None)
+    return [*(axis for axis in others if axis != row), row, column]
+
+
+def _rearranged(storage: Storage, axes: list[int | None]) -> Storage:
+    """None adds an axis of one element."""
+    return storage._replace(
+        shape=tuple(1 if axis is None else storage.shape[axis] for axis in axes),
+        strides=tuple(0 if axis is None else storage.strides[axis] for axis in axes),
+        packed_axis=storage.packed_axis and axes.index(storage.packed_axis) - len(axes),
+    )
+
+
+def conversion_launch(
+    source: Placed, destination: Placed, architecture: str, *, copies: bool, reading: Reading = Reading.VALUE
+) -> Launch:
+    """A launch of `convert.cuh`. With `copies`, the codes pass unchanged."""
+    batch, (rows, columns) = source.storage.shape[:-2], source.storage.shape[-2:]
+    source_format, destination_format = source.storage.format, destination.storage.format
+    reads_runs = source.has_contiguous_rows
+    row_stride, column_stride = (abs(stride) for stride in source.storage.strides[-2:])
+    rows_are_fast = not reads_runs and rows > 1 and row_stride < column_stride
+
+    # A thread writes 16 bytes, or a whole 32-byte sector where its neighbours are in other rows.
+    source_bits, destination_bits = (_power_of_two(each.bits) for each in (source_format, destination_format))
+    width = (256 if rows_are_fast else 128) // destination_bits
+    width = min(width, 512 // source_bits, 128 if reads_runs and copies else 32)
+    width = max(width, 8 if source_format.is_packed or destination_format.is_packed else 2)
+    height = min(512 // max(width * source_bits, 128), 4) if reads_runs and rows >= 4 else 1
+
+    extents = ceil_div(columns, width), ceil_div(rows, height)
+    fast, slow = reversed(extents) if rows_are_fast else extents
+    fast_threads = min(_power_of_two(fast), _THREADS if fast % _THREADS == 0 or slow < 4 else 64)
+    threads = fast_threads, min(_power_of_two(slow), _THREADS // fast_threads)
+    blocks = ceil_div(fast, threads[0]), ceil_div(slow, threads[1])
+    constants = {
+        "SourceFormat": format_type(source_format, reading),
+        "DestinationFormat": format_type(source_format if copies else destination_format),
+        "COPIES": copies,
+        "READS_RUNS": reads_runs,
+        "WRITES_RUNS": destination.has_contiguous_rows,
+        "ROWS_ARE_FAST": rows_are_fast,
+        "SOURCE_ALIGNMENT": source.unit if reads_runs else math.gcd(source.unit, ceil_div(source_bits, 8)),
+        "DESTINATION_ALIGNMENT": destination.unit,
+        "WIDTH": width,
+        "HEIGHT": height,
+        "THREADS": _THREADS,
+        "BATCH_RANK": batch_rank(batch),
+    }
+    matrices = [*matrix_fields(source, batch), *matrix_fields(destination, batch)]
+    return Launch(
+        KernelSource("convert.cuh", config_header(constants), architecture),
+        math.prod(batch) * math.prod(blocks),
+        threads,
+        [*matrices, *batch_fields(batch), rows, columns, *blocks],
+    )
+
+
+def row_counts_launch(bits: Placed, counts: Placed, architecture: str) -> Launch:
+    """A launch of `row_counts.cuh`, for rows that start on 16 bytes and have no padding bits."""
+    batch, rows = bits.storage.shape[:-2], bits.storage.shape[-2]
+    lanes = min(_power_of_two(ceil_div(bits.row_bytes, 32)), 32)
+    blocks = ceil_div(rows, _THREADS // lanes)
+    constants = {"BitFormat": format_type(Format.bin), "THREADS": _THREADS, "BATCH_RANK": batch_rank(batch)}
+    matrices = [*matrix_fields(bits, batch), *matrix_fields(counts, batch)]
+    return Launch(
+        KernelSource("row_counts.cuh", config_header(constants), architecture),
+        math.prod(batch) * blocks,
+        (lanes, _THREADS // lanes),
+        [*matrices, *batch_fields(batch), rows, bits.row_bytes, blocks],
+    )
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

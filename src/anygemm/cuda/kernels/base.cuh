@@ -1,0 +1,55 @@
+// Names that every kernel uses. NVRTC's wheel has no standard headers.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+
+template <bool CONDITION, class Yes, class No> struct Choice { using Type = No; };
+template <class Yes, class No> struct Choice<true, Yes, No> { using Type = Yes; };
+template <bool CONDITION, class Yes, class No> using Choose = typename Choice<CONDITION, Yes, No>::Type;
+
+// One memory access of BYTES bytes.
+template <int BYTES>
+using Unit = Choose<BYTES == 1, u8, Choose<BYTES == 2, u16, Choose<BYTES == 4, u32, Choose<BYTES == 8, uint2, uint4>>>>;
+
+template <class Real> struct Complex { Real re, im; };
+template <class T> constexpr bool is_complex = false;
+template <class Real> constexpr bool is_complex<Complex<Real>> = true;
+template <class T> constexpr bool is_real_float = is_same<T, float> || is_same<T, double>;
+template <class T> constexpr bool is_integer = !is_complex<T> && !is_real_float<T>;
+
+template <class T> INLINE constexpr T ceil_div(T dividend, T divisor) { return (dividend + divisor - 1) / divisor; }
+template <class T> INLINE constexpr T smaller(T a, T b) { return a < b ? a : b; }
+template <class T> INLINE constexpr T larger(T a, T b) { return a < b ? b : a; }
+template <class T> INLINE constexpr T clamp(T x, T low, T high) { return smaller(larger(x, low), high); }
+
+// The largest power of two that divides both.
+INLINE constexpr int common_unit(int a, int b) { return (a | b) & -(a | b); }
+
+INLINE int lane_index() { return threadIdx.x % 32; }
+
+// Taken from lane 0, so that the compiler knows that it is the same across the warp.
+INLINE int plane_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// The types of the generated constants.
+enum class Family { BIT, SIGN, BOOL, SIGNED, UNSIGNED, FLOAT, STEPS, COMPLEX };  // SIGN, STEPS: see `Reading` in Python.
+enum class Specials { IEEE, NAN_ONLY, NONE };
+enum class Activation { NONE, RELU, GELU, SILU };
+enum class Partition { MAIN_FLOW_ONLY, LOAD_ONLY_FIRST, LOAD_ONLY_LAST };
+enum class Flow { MAIN_ONLY, LOAD_ONLY };
+
+template <int BITS, Family FAMILY, int EXPONENT_BITS, int MANTISSA_BITS, Specials SPECIALS> struct Format {
+  static constexpr int bits = BITS, exponent_bits = EXPONENT_BITS, mantissa_bits = MANTISSA_BITS;
+  static constexpr int bytes = (BITS + 7) / 8, bias = (1 << EXPONENT_BITS >> 1) - 1;
+  static constexpr Family family = FAMILY;
+  static constexpr Specials specials = SPECIALS;
+};

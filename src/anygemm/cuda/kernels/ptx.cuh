@@ -1,0 +1,127 @@
+// One named wrapper for each PTX instruction that the kernels use. Shared memory is addressed by 32-bit offsets.
+#pragma once
+#include "base.cuh"
+
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// ---- Dependent launch: a kernel starts while the one before it drains, and waits here before it touches memory.
+
+INLINE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// ---- Every chip
+
+// Unlike __syncthreads, this may be reached from a different branch in each plane.
+INLINE void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }
+
+// Copies `valid_bytes` and fills the rest of the 16 with zeros.
+INLINE void copy_async(u32 destination, const void* source, int valid_bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(valid_bytes));
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING> INLINE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+INLINE void load_matrices(u32& first, u32& second, u32& third, u32& fourth, u32 row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(first), "=r"(second), "=r"(third), "=r"(fourth)
+               : "r"(row_address));
+}
+
+// For data that is read once: it leaves L1 to data that is read again.
+INLINE uint4 load_streaming(const void* source) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(source));
+  return v;
+}
+
+#if __CUDA_ARCH__ == 900
+
+// ---- Hopper: barriers and clusters
+
+INLINE void init_barrier(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+}
+
+INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+INLINE void await_phase(u32 barrier, u32 parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra retry; }" ::"r"(barrier), "r"(parity) : "memory");
+}
+
+INLINE void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+
+INLINE void arrive_in_block(u32 barrier, u32 block_rank) {
+  asm volatile(
+      "{ .reg .b32 remote;\n"
+      "mapa.shared::cluster.u32 remote, %0, %1;\n"
+      "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier), "r"(block_rank) : "memory");
+}
+
+INLINE void arrive_expecting(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// Relaxed: it orders barriers and exits, and has no stores to flush.
+INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
+// ---- Hopper: the tensor memory accelerator. Coordinates are (byte, row, matrix).
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+// With BLOCKS above 1, the box and its barrier signal land at the same offsets in each block of the cluster.
+template <int BLOCKS> INLINE void load_box(u32 destination, const TensorMap& map, int3 at, u32 barrier) {
+  if constexpr (BLOCKS == 1)
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+                 ::"r"(destination), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier) : "memory");
+  else
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 ::"r"(destination), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"(u16((1 << BLOCKS) - 1))
+                 : "memory");
+}
+
+INLINE void store_box(const TensorMap& map, int3 at, u32 source) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+               ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(source) : "memory");
+}
+
+INLINE void commit_box_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns once the older stores have read their shared memory.
+template <int PENDING> INLINE void await_box_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+INLINE void publish_to_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- Hopper: warpgroups
+
+template <int COUNT> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+INLINE void begin_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> INLINE void await_mmas() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// Keeps the compiler from moving uses of these registers across the asynchronous MMAs that write them.
+template <class T, int COUNT> INLINE void pin(T (&registers)[COUNT]) {
+  UNROLL for (int i = 0; i < COUNT; ++i) {
+    if constexpr (is_same<T, float>) asm volatile("" : "+f"(registers[i])::"memory");
+    else asm volatile("" : "+r"(registers[i])::"memory");
+  }
+}
+
+#endif

@@ -1,0 +1,69 @@
+// Which tiles a persistent block computes, and in what order. Every role of a block walks the same sequence.
+#pragma once
+#include "problem.cuh"
+
+constexpr int STEP_BYTES = 128;  // K is counted in bytes, so that one main loop serves every format.
+
+struct Tile {
+  int row, column, row_end;  // `row_end` is M, or the end of the tile's group.
+  u32 batch, split;          // A group counts as a batch.
+  int first_step, steps;
+  bool blank;  // It lies past the last group, and is zero whatever the epilogue.
+};
+
+class Schedule {
+  // A cluster takes tiles that lie one above the other, so they share B.
+  static constexpr u32 CLUSTER_ROWS = TILE_M * CLUSTER;
+  // Tiles run down bands of this many clusters, so that one wave's operands stay in L2.
+  static constexpr u32 BAND = ceil_div(2048u, CLUSTER_ROWS);
+
+  const Problem& problem;
+  u32 work = blockIdx.x / CLUSTER;
+  u32 group = 0, group_first_work = 0;
+  int group_begin = 0;
+
+ public:
+  INLINE explicit Schedule(const Problem& problem) : problem(problem) {}
+
+  INLINE bool next(Tile& tile) {
+    const u32 across = ceil_div<u32>(problem.n, TILE_N), splits = problem.splits;
+    u32 down, index;
+
+    // Find the matrix.
+    if constexpr (GROUPED) {
+      for (;; ++group) {
+        if (group > problem.batches) return false;
+        tile.row_end = problem.group_end(group, group_begin);
+        down = ceil_div<u32>(tile.row_end - group_begin, CLUSTER_ROWS);
+        index = work - group_first_work;
+        if (index < down * across * splits) break;
+        group_first_work += down * across * splits;
+        group_begin = tile.row_end;
+      }
+      tile.blank = group == problem.batches;
+      tile.batch = group;
+    } else {
+      down = ceil_div<u32>(problem.m, CLUSTER_ROWS);
+      tile.batch = work / (down * across * splits);
+      if (tile.batch >= problem.batches) return false;
+      index = work - tile.batch * (down * across * splits);
+      tile.row_end = problem.m;
+      tile.blank = false;
+    }
+    work += gridDim.x / CLUSTER;
+
+    // Find the range of K.
+    tile.split = splits == 1 ? 0 : index / (down * across);
+    index -= tile.split * down * across;
+    tile.first_step = tile.split * u32(problem.split_steps);
+    const int all_steps = (problem.k_bytes + STEP_BYTES - 1) >> 7;
+    tile.steps = tile.blank ? 0 : smaller<int>(problem.split_steps, all_steps - tile.first_step);
+
+    // Find the place.
+    const u32 band = index / (BAND * across), height = smaller(BAND, down - band * BAND);
+    index -= band * BAND * across;
+    tile.row = group_begin + (band * BAND + index % height) * CLUSTER_ROWS + blockIdx.x % CLUSTER * TILE_M;
+    tile.column = index / height * TILE_N;
+    return true;
+  }
+};

@@ -1,0 +1,125 @@
+"""The kernels' parameter structs, as lists of fields. Each function here mirrors one struct in `kernels/`."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from anygemm.cuda.runtime.launch import Address, Field, Scalar, TensorMap
+from anygemm.formats.storage import Storage
+
+
+class Placed(NamedTuple):
+    """A stack of matrices and where it lies. `alignment` divides its pointer."""
+
+    storage: Storage
+    address: Address
+    alignment: int
+
+    @property
+    def mT(self) -> Placed:
+        """The same memory with its last two axes swapped."""
+        return self._replace(storage=self.storage.mT)
+
+    @property
+    def strides(self) -> list[int]:
+        """The strides, with 0 for an axis of one slot, whose own is arbitrary."""
+        return [stride if slots > 1 else 0 for slots, stride in zip(self.storage.slots, self.storage.strides, strict=True)]
+
+    @property
+    def row_bytes(self) -> int:
+        """The bytes that one row's elements fill."""
+        return ceil_div(self.storage.shape[-1] * self.storage.format.bits, 8)
+
+    @property
+    def has_contiguous_rows(self) -> bool:
+        """Whether each row is one dense bit stream."""
+        packed_axis = -1 if self.storage.format.is_packed else None
+        return self.storage.packed_axis == packed_axis and self.strides[-1] in (
+            self.storage.slot_bytes,
+            *([0] if self.storage.slots[-1] == 1 else []),
+        )
+
+    @property
+    def unit(self) -> int:
+        """The widest access, in bytes, at the start of every contiguous row, or else of every element."""
+        return math.gcd(self.alignment, *self.strides[: -1 if self.has_contiguous_rows else None])
+
+    def repeated(self, batch: tuple[int, ...]) -> Placed:
+        """Broadcast along the batch axes of size one."""
+        strides = (*self.strides[:-2], *self.storage.strides[-2:])
+        return self._replace(storage=self.storage._replace(shape=(*batch, *self.storage.shape[-2:]), strides=strides))
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    """The quotient, rounded up."""
+    return -(-dividend // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    """The next multiple."""
+    return ceil_div(value, multiple) * multiple
+
+
+def batch_rank(batch: tuple[int, ...]) -> int:
+    """A kernel has at least one batch axis."""
+    return max(len(batch), 1)
+
+
+def batch_fields(batch: tuple[int, ...]) -> list[Field]:
+    """`struct Batch`."""
+    return list(batch or (1,))
+
+
+def matrix_fields(matrix: Placed | None, batch: tuple[int, ...], batch_unit: int = 1) -> list[Field]:
+    """`struct Matrix`, with its batch strides counted in `batch_unit` bytes."""
+    if matrix is None:
+        return [0] * (6 + batch_rank(batch))
+    storage, strides = matrix.storage, matrix.strides
+    packing = [storage.packed_axis or 0, storage.slot_bytes.bit_length() - 1, storage.bitorder == "big"]
+    return [matrix.address, *strides[-2:], *packing, *(stride // batch_unit for stride in strides[:-2] or [0])]
+
+
+def tensor_map(matrix: Placed, box: tuple[int, int], splits: int = 1, split_stride: int = 0) -> TensorMap:
+    """A map whose last coordinate reaches every matrix of the stack: it steps by the strides' common divisor."""
+    *batch_strides, row_stride, _ = matrix.strides
+    reach = sum((size - 1) * stride for size, stride in zip(matrix.storage.shape, batch_strides, strict=False))
+    rows = matrix.storage.shape[-2]
+    row_stride = row_stride or round_up(matrix.row_bytes, 16)
+    step = math.gcd(split_stride, *batch_strides) or row_stride * rows
+    matrices = (reach + (splits - 1) * split_stride) // step + 1
+    return TensorMap(matrix.address, (matrix.row_bytes, rows, matrices), (row_stride, step), box)
+
+
+class Problem(NamedTuple):
+    """`struct Problem`: the arguments of a GEMM kernel, or of the kernel that finishes its sums."""
+
+    m: int
+    n: int
+    k: int
+    k_bytes: int
+    batch: tuple[int, ...]
+    splits: int
+    split_steps: int
+    split_stride: int
+    a: Placed | None
+    b: Placed | None
+    out: Placed
+    c: Placed | None
+    bias: Placed | None
+    a_counts: Placed | None
+    b_counts: Placed | None
+    offsets: Placed | None
+
+    def fields(self, a_unit: int = 1, b_unit: int = 1, out_unit: int = 1) -> list[Field]:
+        """The units are the strides of tensor maps, for the matrices that have one."""
+        matrices = [(self.a, a_unit), (self.b, b_unit), (self.out, out_unit)]
+        matrices += [(each, 1) for each in (self.c, self.bias, self.a_counts, self.b_counts)]
+        fields = [field for matrix, unit in matrices for field in matrix_fields(matrix, self.batch, unit)]
+        offsets: list[Field] = [0] * 4
+        if self.offsets:
+            storage = self.offsets.storage
+            offsets = [self.offsets.address, storage.strides[0], storage.slot_bytes, storage.format.lowest < 0]
+        sizes = [self.m, self.n, self.k, self.k_bytes, math.prod(self.batch)]
+        splits = [self.splits, self.split_steps, self.split_stride // out_unit]
+        return [*fields, *batch_fields(self.batch), *offsets, *sizes, *splits, Scalar(0), Scalar(1)]

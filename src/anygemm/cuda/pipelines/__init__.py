@@ -1,0 +1,1 @@
+"""How tiles move. Each module lists, scores and configures the kernels of one pipeline."""

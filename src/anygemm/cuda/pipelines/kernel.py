@@ -1,0 +1,209 @@
+"""What the pipelines have in common."""
+
+import abc
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from anygemm.contract.planes import InputLoadFlow, PlaneFlowPartition
+from anygemm.contract.preference import Pipeline, Preference
+from anygemm.cuda.constants import Constants
+from anygemm.cuda.parameters import Placed, Problem, ceil_div
+from anygemm.cuda.runtime.launch import Launch
+from anygemm.cuda.task import Operand, Task
+from anygemm.errors import Unsupported
+from anygemm.formats.table import Format
+
+STEP_BYTES = 128  # Of K, in one stage.
+STRIP_ROWS = 16
+LOAD_PLANES = 4  # After the threshold of `load_only_last`.
+
+# The cost model's constants, in bytes a cycle for one SM, and in cycles.
+MEMORY_RATE, CACHE_RATE, STORE_RATE = 13, 44, 20
+PASS_CYCLES = 3000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel(abc.ABC):
+    """One candidate for a task's main loop."""
+
+    pipeline: ClassVar[Pipeline]
+
+    task: Task
+    splits: int
+    split_steps: int
+
+    @abc.abstractmethod
+    def reads(self, operand: Operand) -> bool:
+        """Whether it takes the operand with no conversion pass."""
+
+    @abc.abstractmethod
+    def busy_cycles(self) -> float:
+        """The time of the busiest SM, if memory kept up."""
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str:
+        """The pipeline and the tile."""
+
+    @property
+    @abc.abstractmethod
+    def instruction(self) -> str:
+        """The instruction, as PTX spells it."""
+
+    @abc.abstractmethod
+    def explain(self) -> list[str]:
+        """Its other choices."""
+
+    @abc.abstractmethod
+    def launch(self, problem: Problem, epilogue: Constants) -> Launch:
+        """The launch, for operands that it reads."""
+
+    @property
+    def needs_finish(self) -> bool:
+        """Whether it leaves raw sums in the workspace, for `finish.cuh`."""
+        return self.splits != 1 or self.task.descriptor.out_format.is_packed
+
+    @property
+    def stored_format(self) -> Format:
+        """What it writes."""
+        return self.task.route.accumulator if self.needs_finish else self.task.descriptor.out_format
+
+    def cycles(self) -> float:
+        """An estimate of the whole product's time, passes included."""
+        task, descriptor = self.task, self.task.descriptor
+        bandwidth = MEMORY_RATE * task.target.multiprocessors
+        stored = math.prod(task.result_batch) * descriptor.m * descriptor.n * self.splits * self.stored_format.bits / 8
+        moved, passes = stored, PASS_CYCLES + stored / bandwidth if self.needs_finish else 0.0
+        for operand in task.operands:
+            own, widened = operand.bytes_as(operand.widening.source), operand.bytes_as(operand.widening.math)
+            moved += own if self.reads(operand) else widened
+            passes += 0 if self.reads(operand) else PASS_CYCLES + (own + widened) / bandwidth
+            passes += PASS_CYCLES + widened / bandwidth if task.route.uses_row_counts else 0
+        return overlapped(self.busy_cycles(), moved / bandwidth) + passes
+
+
+@dataclass(frozen=True)
+class Roles:
+    """A block's planes and what each does."""
+
+    partition: PlaneFlowPartition
+    flows: tuple[InputLoadFlow, InputLoadFlow]
+
+    @classmethod
+    def preferred(cls, preference: Preference, specialised: PlaneFlowPartition, by_default: bool) -> "Roles":
+        """The caller's partition and flows. If both are left open, `by_default` says whether to specialise."""
+        partition, flows = preference.partition, preference.load_flows
+        if partition is None:
+            wanted = InputLoadFlow.LOAD_ONLY in flows if flows else by_default
+            partition = specialised if wanted else PlaneFlowPartition.main_flow_only()
+        if partition.kind == "main_flow_only":
+            if flows and InputLoadFlow.LOAD_ONLY in flows:
+                raise Unsupported("load_flows asks for LOAD_ONLY, but main_flow_only() has no load planes")
+            return cls(partition, (InputLoadFlow.MAIN_ONLY,) * 2)
+        if partition.threshold == 0:
+            raise Unsupported(f"{partition} leaves one role with no plane; use main_flow_only()")
+        return cls(partition, flows or (InputLoadFlow.LOAD_ONLY,) * 2)
+
+    @property
+    def load_planes(self) -> int:
+        """How many planes only load."""
+        kind = self.partition.kind
+        return self.partition.threshold if kind == "load_only_first" else LOAD_PLANES if kind == "load_only_last" else 0
+
+    @property
+    def fixed_compute_planes(self) -> int | None:
+        """How many planes compute, where the partition says so."""
+        return self.partition.threshold if self.partition.kind == "load_only_last" else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledKernel(Kernel):
+    """A kernel of persistent blocks that stage tiles in shared memory and store strips."""
+
+    roles: Roles
+    tile_m: int
+    tile_n: int
+    stages: int
+    cluster: int = 1
+
+    @property
+    @abc.abstractmethod
+    def compute_planes(self) -> int:
+        """How many planes multiply."""
+
+    @property
+    def planes(self) -> int:
+        """The planes of a block."""
+        return self.compute_planes + self.roles.load_planes
+
+    @property
+    def name(self) -> str:
+        return f"{self.pipeline} {self.tile_m}x{self.tile_n}"
+
+    @property
+    def stage_bytes(self) -> int:
+        """The shared memory of one stage."""
+        return (self.tile_m + self.tile_n) * STEP_BYTES
+
+    @property
+    def tiles(self) -> int:
+        """All tiles of all ranges of K; for groups, the most that there can be."""
+        return self.splits * count_tiles(self.task, self.tile_m * self.cluster, self.tile_n) * self.cluster
+
+    def explain(self) -> list[str]:
+        a_flow, b_flow = (flow.name for flow in self.roles.flows)
+        return [
+            f"stages: {self.stages} of {STEP_BYTES} bytes of K; blocks in a cluster: {self.cluster}",
+            f"planes: {self.compute_planes} compute and {self.roles.load_planes} only load, by {self.roles.partition}; "
+            f"a is {a_flow} and b is {b_flow}",
+        ]
+
+    def slab_row_bytes(self, strip_columns: int) -> int:
+        """The width of the slabs that a strip leaves in."""
+        return math.gcd(128, strip_columns * self.stored_format.bits // 8)
+
+    def tile_constants(self, out: Placed, strip_columns: int) -> Constants:
+        """The constants of `schedule.cuh`, `strip.cuh` and the roles."""
+        return {
+            "TILE_M": self.tile_m,
+            "TILE_N": self.tile_n,
+            "STAGES": self.stages,
+            "CLUSTER": self.cluster,
+            "COMPUTE_PLANES": self.compute_planes,
+            "LOAD_PLANES": self.roles.load_planes,
+            "PARTITION": f"Partition::{self.roles.partition.kind.upper()}",
+            "THRESHOLD": self.roles.partition.threshold,
+            "A_FLOW": f"Flow::{self.roles.flows[0].name}",
+            "B_FLOW": f"Flow::{self.roles.flows[1].name}",
+            "SLAB_ROW_BYTES": self.slab_row_bytes(strip_columns),
+            "STORE_BYTES": store_bytes(out),
+        }
+
+
+def store_bytes(out: Placed) -> int:
+    """The widest store that never crosses the end of a row."""
+    return math.gcd(out.unit, out.row_bytes if out.has_contiguous_rows else out.storage.slot_bytes)
+
+
+def count_tiles(task: Task, tile_m: int, tile_n: int) -> int:
+    """The tiles of the result. Each group may end in a part of one."""
+    d = task.descriptor
+    down = min(d.m // tile_m + d.batch[0] + 1, d.m) if d.grouped else ceil_div(d.m, tile_m) * math.prod(d.batch)
+    return down * ceil_div(d.n, tile_n)
+
+
+def tile_splits(task: Task, tile_m: int, tile_n: int) -> list[tuple[int, int]]:
+    """The ways to cut K for a tile: cutting is useful while SMs would idle."""
+    idle_factor = task.target.multiprocessors // max(count_tiles(task, tile_m, tile_n), 1)
+    return task.split_choices(8 * STEP_BYTES // task.route.a.math.bits, idle_factor)
+
+
+def registers_per_thread(planes: int) -> int:
+    """Each quarter of an SM shares 16,384 registers among its planes."""
+    return min(16384 // 32 // ceil_div(planes, 4) // 8 * 8, 255)
+
+
+def overlapped(first: float, second: float) -> float:
+    """The time of two things that run together, but not perfectly."""
+    return max(first, second) + 0.15 * min(first, second)

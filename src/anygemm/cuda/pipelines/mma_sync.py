@@ -1,0 +1,153 @@
+"""The pipeline for every chip since Ampere: `kernels/mma_sync.cuh`. It also carries the products on CUDA cores."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from anygemm.contract.planes import PlaneFlowPartition
+from anygemm.cuda.constants import Constants, config_header, format_type
+from anygemm.cuda.parameters import Problem, ceil_div
+from anygemm.cuda.pipelines.kernel import (
+    CACHE_RATE,
+    STEP_BYTES,
+    STORE_RATE,
+    STRIP_ROWS,
+    Roles,
+    TiledKernel,
+    overlapped,
+    registers_per_thread,
+    tile_splits,
+)
+from anygemm.cuda.runtime.compiler import KernelSource
+from anygemm.cuda.runtime.launch import Launch
+from anygemm.cuda.task import Operand, Task
+from anygemm.cuda.wrappers import mma_sync_name, mma_sync_wrapper
+from anygemm.formats.table import Format
+
+UNITS = ("mma.sync", "cuda cores")
+# A block's tile, and one plane's rectangle of it.
+_TILES = (
+    (128, 256, 64, 64),
+    (128, 128, 64, 64),
+    (128, 128, 64, 32),
+    (128, 64, 32, 32),
+    (64, 64, 32, 32),
+    (64, 64, 32, 16),
+    (32, 32, 16, 16),
+    (16, 64, 16, 16),
+    (64, 16, 16, 16),
+)
+_CUDA_CORE_INSTRUCTIONS = {
+    Format.int32: "mad.wide.s32",
+    Format.int64: "mad.lo.u64",
+    Format.uint64: "mad.lo.u64",
+    Format.float32: "fma.rn.f32",
+    Format.complex64: "fma.rn.f32",
+    Format.complex128: "fma.rn.f64",
+}
+_TILE_CYCLES = 2000  # Filling the stages.
+_STEP_CYCLES = 60  # The barrier.
+
+
+@dataclass(frozen=True, kw_only=True)
+class MmaSyncKernel(TiledKernel):
+    """Each compute plane keeps a rectangle of `plane_m` by `plane_n` sums."""
+
+    pipeline = "mma_sync"
+
+    plane_m: int
+    plane_n: int
+    blocks_per_sm: int
+
+    @property
+    def compute_planes(self) -> int:
+        return (self.tile_m // self.plane_m) * (self.tile_n // self.plane_n)
+
+    @property
+    def on_tensor_cores(self) -> bool:
+        """False for strict float32, wide integers and complex numbers."""
+        return self.task.route.instruction.unit == "mma.sync"
+
+    @property
+    def instruction(self) -> str:
+        route = self.task.route
+        if self.on_tensor_cores:
+            return f"mma.sync.{mma_sync_name(route, self.task.target.capability)}"
+        return _CUDA_CORE_INSTRUCTIONS[route.a.math]
+
+    @property
+    def fits_registers(self) -> bool:
+        """Whether the sums and fragments leave room for addresses."""
+        route = self.task.route
+        sums = self.plane_m * self.plane_n // 32 * route.accumulator.bits // 32
+        fragments = (self.plane_m + self.plane_n) // 2 if self.on_tensor_cores else self.plane_m // 2 + 32
+        # Emulated fp8 and XOR, and 64-bit arithmetic on CUDA cores, need temporaries.
+        plain = route.instruction.cycles < 1 or route.accumulator in (Format.float64, route.a.math)
+        temporaries = 0 if plain and not route.counts_differences else 48
+        available = registers_per_thread(self.planes * self.blocks_per_sm)
+        return sums + fragments + temporaries + 56 <= available and self.planes <= 32
+
+    def reads(self, operand: Operand) -> bool:
+        return self.task.is_native(operand)
+
+    def busy_cycles(self) -> float:
+        task, d = self.task, self.task.descriptor
+        multiply = self.tile_m // 16 * self.tile_n // 8 * STEP_BYTES // 32 * task.route.instruction.cycles
+        # Shared memory moves one staged row a cycle; CUDA cores read theirs several times over.
+        reads = self.plane_m + self.plane_n if self.on_tensor_cores else 3 * self.plane_m + 6 * self.plane_n
+        shared = self.compute_planes * reads + self.tile_m + self.tile_n
+        rows, columns = min(self.tile_m, d.m), min(self.tile_n, d.n)
+        step = overlapped(multiply, max(shared, (rows + columns) * STEP_BYTES / CACHE_RATE)) + _STEP_CYCLES
+        store = rows * columns * self.stored_format.bits / 8 / STORE_RATE
+        tiles = ceil_div(self.tiles, task.target.multiprocessors)
+        lonely = self.compute_planes * min(tiles, self.blocks_per_sm) < 8  # One plane a scheduler hides no latency.
+        return tiles * (self.split_steps * step * (1.3 if lonely else 1) + store + _TILE_CYCLES / self.blocks_per_sm)
+
+    def launch(self, problem: Problem, epilogue: Constants) -> Launch:
+        task = self.task
+        constants = {
+            **epilogue,
+            **self.tile_constants(problem.out, self.plane_n),
+            "AFormat": format_type(task.route.a.math),
+            "BFormat": format_type(task.route.b.math),
+            "PLANE_M": self.plane_m,
+            "PLANE_N": self.plane_n,
+            "BLOCKS_PER_SM": self.blocks_per_sm,
+            "ON_TENSOR_CORES": self.on_tensor_cores,
+        }
+        wrapper = mma_sync_wrapper(task.route, task.target.capability, task.promotes) if self.on_tensor_cores else ""
+        return Launch(
+            KernelSource("mma_sync.cuh", config_header(constants, wrapper), task.target.architecture),
+            min(self.tiles, task.target.multiprocessors * self.blocks_per_sm),
+            (32 * self.planes, 1),
+            problem.fields(),
+            shared_bytes=self.stages * self.stage_bytes,
+        )
+
+
+def candidates(task: Task) -> Iterator[MmaSyncKernel]:
+    """Every tile and cut of K that fits."""
+    roles = Roles.preferred(task.preference, PlaneFlowPartition.load_only_first(4), by_default=False)
+    planes = roles.fixed_compute_planes
+    tiles = [tile for tile in _TILES if planes in (None, tile[0] * tile[1] // (tile[2] * tile[3]))]
+    if planes and not tiles:
+        tiles = [(rows, 16 * planes, rows, 16) for rows in (4 * STRIP_ROWS, STRIP_ROWS)]
+    for tile_m, tile_n, plane_m, plane_n in tiles:
+        for splits, split_steps in tile_splits(task, tile_m, tile_n):
+            for blocks_per_sm in (2, 1):
+                # The driver keeps 1 KiB for each block.
+                room = (task.target.shared_bytes + 1024) // blocks_per_sm - 1024
+                kernel = MmaSyncKernel(
+                    task=task,
+                    roles=roles,
+                    tile_m=tile_m,
+                    tile_n=tile_n,
+                    plane_m=plane_m,
+                    plane_n=plane_n,
+                    stages=min(room // ((tile_m + tile_n) * STEP_BYTES), 8),
+                    blocks_per_sm=blocks_per_sm,
+                    splits=splits,
+                    split_steps=split_steps,
+                )
+                if kernel.stages >= 3 and kernel.fits_registers:
+                    yield kernel
+                    break

@@ -1,0 +1,139 @@
+"""The kernel for at most 16 rows or columns: `kernels/skinny.cuh`."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from anygemm.cuda.constants import Constants, config_header, format_type
+from anygemm.cuda.parameters import Problem, ceil_div
+from anygemm.cuda.pipelines.kernel import CACHE_RATE, Kernel
+from anygemm.cuda.routes import Reading
+from anygemm.cuda.runtime.compiler import KernelSource
+from anygemm.cuda.runtime.launch import Launch
+from anygemm.cuda.task import Operand, Task
+from anygemm.cuda.wrappers import mma_sync_name, mma_sync_wrapper
+from anygemm.errors import Unsupported
+from anygemm.formats.table import Format
+
+UNITS = ("mma.sync",)
+MOST_ROWS = 16
+_PLANES_PER_SM = 16
+_LOAD_REGISTERS = 64
+_LATENCY_CYCLES = 900  # One trip to memory.
+
+
+@dataclass(frozen=True, kw_only=True)
+class SkinnyKernel(Kernel):
+    """A block takes `tile_wide` rows of the wide operand, and its planes take turns along K."""
+
+    pipeline = "skinny"
+
+    planes: int
+    tile_wide: int
+    rounds: int  # Loads that a lane has in flight for each row.
+
+    @property
+    def wide_is_a(self) -> bool:
+        """Whether N is the small size."""
+        return self.task.descriptor.n < self.task.descriptor.m
+
+    @property
+    def sides(self) -> tuple[Operand, Operand]:
+        """The wide operand and the thin one."""
+        a, b = self.task.operands
+        return (a, b) if self.wide_is_a else (b, a)
+
+    @property
+    def tile_thin(self) -> int:
+        """The thin operand's rows, in whole instructions."""
+        return 8 if self.sides[1].rows <= 8 else 16
+
+    @property
+    def loaded_formats(self) -> list[Format]:
+        """What it finds in memory, for the wide operand and the thin one."""
+        return [side.widening.source if self.reads(side) else side.widening.math for side in self.sides]
+
+    @property
+    def step_elements(self) -> int:
+        """The elements of K in one plane's turn."""
+        return 4 * self.rounds * 128 // min(format.bits for format in self.loaded_formats)
+
+    @property
+    def step_bytes(self) -> tuple[int, int]:
+        """What one plane loads of the wide operand and of the thin one in a turn."""
+        wide, thin = (self.step_elements * format.bits // 8 for format in self.loaded_formats)
+        return self.tile_wide * wide, self.tile_thin * thin
+
+    @property
+    def blocks(self) -> int:
+        """The size of the grid."""
+        return ceil_div(self.sides[0].rows, self.tile_wide) * self.splits * math.prod(self.task.descriptor.batch)
+
+    @property
+    def name(self) -> str:
+        rows, columns = (self.tile_wide, self.tile_thin) if self.wide_is_a else (self.tile_thin, self.tile_wide)
+        return f"skinny {rows}x{columns}"
+
+    @property
+    def instruction(self) -> str:
+        return f"mma.sync.{mma_sync_name(self.task.route, self.task.target.capability, not self.wide_is_a)}"
+
+    def reads(self, operand: Operand) -> bool:
+        source, _, math = operand.widening
+        # The tail is filled with zero codes, which must mean zero; and a chunk must not outgrow the registers.
+        widens = source.bits not in (1, 6) and source is not Format.e8m0 and math.bits <= 4 * source.bits
+        return self.task.is_native(operand) or (operand.is_k_major and widens)
+
+    def explain(self) -> list[str]:
+        widened = [
+            f"{side.name}: {side.widening.source} is widened to {side.widening.math} in registers"
+            for side in self.sides
+            if self.reads(side) and not side.widening.keeps_bits
+        ]
+        return [f"planes: {self.planes}, which take turns along K", *widened]
+
+    def busy_cycles(self) -> float:
+        blocks_per_sm = ceil_div(self.blocks, self.task.target.multiprocessors)
+        waves = ceil_div(blocks_per_sm * self.planes, _PLANES_PER_SM)
+        waiting = waves * (ceil_div(self.split_steps, self.planes) + 1) * _LATENCY_CYCLES
+        wide, thin = self.step_bytes
+        loading = blocks_per_sm * self.split_steps * (wide + thin * self.sides[1].rows / self.tile_thin) / CACHE_RATE
+        return max(waiting, loading) + 20 * self.planes
+
+    def launch(self, problem: Problem, epilogue: Constants) -> Launch:
+        task = self.task
+        constants = {
+            **epilogue,
+            "WIDE_IS_A": self.wide_is_a,
+            "TILE_WIDE": self.tile_wide,
+            "TILE_THIN": self.tile_thin,
+            "ROUNDS": self.rounds,
+            "COMPUTE_PLANES": self.planes,
+            "BLOCKS_PER_SM": _PLANES_PER_SM // self.planes,
+            "OUT_ALIGNMENT": math.gcd(problem.out.unit, problem.out.storage.slot_bytes),
+        }
+        for name, side, loaded in zip(("Wide", "Thin"), self.sides, self.loaded_formats, strict=True):
+            constants[f"{name}Format"] = format_type(loaded, side.widening.reading if self.reads(side) else Reading.VALUE)
+            constants[f"{name}MmaFormat"] = format_type(side.widening.math)
+        wrapper = mma_sync_wrapper(task.route, task.target.capability, task.promotes, not self.wide_is_a)
+        source = KernelSource("skinny.cuh", config_header(constants, wrapper), task.target.architecture)
+        return Launch(source, self.blocks, (32 * self.planes, 1), problem.fields())
+
+
+def candidates(task: Task) -> Iterator[SkinnyKernel]:
+    """Every block size and cut of K."""
+    d, preference = task.descriptor, task.preference
+    if min(d.m, d.n) > MOST_ROWS or d.grouped:
+        raise Unsupported(f"the skinny kernel needs M or N up to {MOST_ROWS}, and no groups")
+    if preference.partition or preference.load_flows:
+        raise Unsupported("the skinny kernel has no warp roles, so it takes no partition or load_flows")
+    if task.has_fixed_order:
+        raise Unsupported("the skinny kernel's order of summation depends on M, which batch_invariant forbids")
+    for planes in (4, 8) if task.route.accumulator.bits == 64 else (4, 8, 16):
+        kernel = SkinnyKernel(task=task, planes=planes, tile_wide=32, rounds=1, splits=1, split_steps=1)
+        registers = sum(kernel.step_bytes) // 128 * task.route.accumulator.bits // 32
+        kernel = dataclasses.replace(kernel, rounds=2 if 2 * registers <= _LOAD_REGISTERS else 1)
+        idle_factor = task.target.multiprocessors * _PLANES_PER_SM // max(kernel.blocks * planes, 1)
+        for splits, split_steps in task.split_choices(kernel.step_elements, idle_factor):
+            yield dataclasses.replace(kernel, splits=splits, split_steps=split_steps)

@@ -1,0 +1,122 @@
+"""How two formats reach an instruction."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anygemm.contract.descriptor import BitOp
+from anygemm.contract.products import sum_format
+from anygemm.cuda.instructions import INSTRUCTIONS, Instruction, Unit
+from anygemm.formats.table import Format
+
+
+class Reading(enum.Enum):
+    """Which number a code stands for on its way to the instruction."""
+
+    VALUE = enum.auto()
+    SIGN = enum.auto()  # A bit, as -1 or 1.
+    STEPS = enum.auto()  # A narrow float, as a whole number of its smallest steps: int8 is fast, and sums exactly.
+
+
+class Widening(NamedTuple):
+    """One operand's way from its own format to the instruction's."""
+
+    source: Format
+    reading: Reading
+    math: Format
+
+    @property
+    def keeps_bits(self) -> bool:
+        """Whether the instruction can read the stored codes."""
+        return self.source is self.math or (self.source, self.math) == (Format.tf32, Format.float32)
+
+    @property
+    def rounding(self) -> float:
+        """The largest relative error of a value as it is multiplied."""
+        if self.source is self.math is Format.tf32:
+            return 2.0**-10  # The tensor core drops the low bits.
+        return 0.0 if self.math.is_integer or self.math.holds(self.source) else 2.0**-self.math.precision
+
+    @property
+    def step(self) -> float:
+        """What 1 stands for."""
+        return self.source.smallest_step if self.reading is Reading.STEPS else 1.0
+
+    @property
+    def magnitude(self) -> int:
+        """The largest absolute value that an integer instruction sees."""
+        return int(max(self.source.largest, -self.source.lowest) / self.step)
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """An instruction, and how each operand gets there."""
+
+    instruction: Instruction
+    a: Widening
+    b: Widening
+    accumulator: Format
+    bit_op: BitOp | None  # For two bin operands.
+
+    @property
+    def counts_differences(self) -> bool:
+        """Whether the result comes from the popcount of XOR."""
+        return self.bit_op in ("xor", "sign")
+
+    @property
+    def uses_row_counts(self) -> bool:
+        """wgmma has AND alone, and gets XOR from each row's popcount."""
+        return self.counts_differences and self.instruction.unit == "wgmma"
+
+    @property
+    def sum_exponent(self) -> int:
+        """The power of two that turns the instruction's sum into the true one."""
+        return int(math.log2(self.a.step * self.b.step))
+
+    @property
+    def longest_sum(self) -> float:
+        """The most products that the accumulator takes without overflow."""
+        if self.accumulator is not Format.int32:
+            return math.inf
+        return self.accumulator.largest // (self.a.magnitude * self.b.magnitude)
+
+
+def find_route(a: Format, b: Format, bit_op: BitOp | None, capability: int, units: Container[Unit]) -> Route | None:
+    """The fastest instruction of these units that computes the contract's sum."""
+    total = sum_format(a, b)
+    for instruction in INSTRUCTIONS:
+        if instruction.unit not in units or capability not in instruction.capabilities:
+            continue
+        if instruction.popcount:
+            if a is b is Format.bin:
+                bits = Widening(a, Reading.VALUE, a)
+                return Route(instruction, bits, bits, Format.int32, bit_op)
+            continue
+        # An int32 sum is exact, so it serves wherever both operands fit.
+        accumulator = total if instruction.accumulator is Format.int64 and total.is_integer else instruction.accumulator
+        if accumulator not in (total, Format.int32):
+            continue
+        first, second = (_widening(format, instruction, bit_op == "sign") for format in (a, b))
+        if first and second:
+            return Route(instruction, first, second, accumulator, None)
+    return None
+
+
+def _widening(source: Format, instruction: Instruction, bits_are_signs: bool) -> Widening | None:
+    reading, values = Reading.VALUE, source
+    if source is Format.bin and bits_are_signs:
+        reading, values = Reading.SIGN, Format.int2
+    elif source.family == "float" and instruction.accumulator is Format.int32:
+        if source.largest / source.smallest_step > Format.int8.largest:
+            return None
+        reading, values = Reading.STEPS, Format.int8
+    holders = [format for format in instruction.formats if format.holds(values)]
+    if holders:
+        return Widening(source, reading, source if source in holders else holders[0])
+    if instruction.formats == (instruction.accumulator,):  # The sum's own format: a wide integer is rounded to it.
+        return Widening(source, reading, instruction.accumulator)
+    return None

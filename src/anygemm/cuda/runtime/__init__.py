@@ -1,0 +1,1 @@
+"""NVRTC, the disk cache, the driver and launches. Nothing here knows about products."""

@@ -1,0 +1,72 @@
+"""The CUDA driver, loaded when it is first needed."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+from anygemm.errors import DeviceError
+
+
+def bindings(name: str) -> Any:
+    """One module of cuda-bindings."""
+    try:
+        return importlib.import_module(f"cuda.bindings.{name}")
+    except ImportError as error:
+        raise DeviceError("the GPU needs anygemm's `cuda` extra: pip install '.[cuda]' in its checkout") from error
+
+
+@functools.cache
+def api() -> Any:
+    """The initialised driver module."""
+    driver = bindings("driver")
+    try:
+        (status,) = driver.cuInit(0)
+    except Exception as error:  # Its type depends on the version of cuda-bindings.
+        raise DeviceError("no NVIDIA driver was found (libcuda); install one, or use device='cpu'") from error
+    if status:
+        raise DeviceError(f"the NVIDIA driver found no usable GPU ({status.name}); check nvidia-smi, or use the CPU")
+    version = driver.cuDriverGetVersion()[1]
+    if version < 13000:
+        raise DeviceError(f"the NVIDIA driver supports CUDA {version // 1000}; anygemm needs 13 (driver 580 or newer)")
+    return driver
+
+
+def call(function: str, *arguments: object) -> Any:
+    """Call the driver, and return the first result, if there is one."""
+    status, *results = getattr(api(), function)(*arguments)
+    if status:
+        raise failure(function, status)
+    return results[0] if results else None
+
+
+def failure(function: str, status: Any) -> DeviceError:
+    """The error for a status other than success."""
+    return DeviceError(f"{function} failed with {status.name}: {api().cuGetErrorString(status)[1].decode()}")
+
+
+def device_count() -> int:
+    """The number of GPUs. Raises `DeviceError` if the driver or the `cuda` extra is missing."""
+    return int(call("cuDeviceGetCount"))
+
+
+def attribute(device: int, name: str) -> int:
+    """A `CU_DEVICE_ATTRIBUTE_` value."""
+    return int(call("cuDeviceGetAttribute", api().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
+
+
+@functools.cache
+def primary_context(device: int) -> Any:
+    """The context that every array library shares."""
+    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device))
+
+
+@contextlib.contextmanager
+def current(device: int) -> Iterator[None]:
+    """Make a device current, and then restore the caller's."""
+    call("cuCtxPushCurrent", primary_context(device))
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")

@@ -1,0 +1,122 @@
+"""A product as the pipelines see it: two operands of [rows, K], and a route to an instruction."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from anygemm.contract.descriptor import GemmDescriptor
+from anygemm.contract.layout import FULL_ALIGNMENT, Layout
+from anygemm.contract.preference import Preference
+from anygemm.cuda.parameters import ceil_div, round_up
+from anygemm.cuda.routes import Route, Widening
+from anygemm.cuda.target import Target
+from anygemm.formats.table import Format
+
+# Strict float32 sums a longer K in ranges of this length, whatever the other sizes: its bits stay stable,
+# and a long, thin product still has work for many SMs.
+STRICT_RANGE = 16384
+
+
+@dataclass(frozen=True)
+class Operand:
+    """`a`, or the transpose of `b`."""
+
+    name: str
+    widening: Widening
+    layout: Layout
+    rows: int
+    k: int
+    batch: tuple[int, ...]  # Without its repeats.
+
+    @property
+    def is_k_major(self) -> bool:
+        """Whether each row is a bit stream that starts on 16 bytes and has no padding bits."""
+        order, axis = ("row", -1) if self.name == "a" else ("column", -2)
+        source = self.widening.source
+        whole = not source.is_packed or (self.layout.packed_axis == axis and self.k * source.bits % 8 == 0)
+        return self.layout.order == order and self.layout.alignment >= FULL_ALIGNMENT and whole
+
+    @property
+    def is_row_major(self) -> bool:
+        """Whether it is the transpose of a K-major operand."""
+        order = "column" if self.name == "a" else "row"
+        return self.layout.order == order and self.layout.alignment >= FULL_ALIGNMENT
+
+    def bytes_as(self, format: Format) -> int:
+        """Its size in a format, without padding."""
+        return math.prod(self.batch) * self.rows * ceil_div(self.k * format.bits, 8)
+
+    @property
+    def copy_stride(self) -> int:
+        """The bytes from row to row of a converted copy. Long rows start on a cache line."""
+        row_bytes = ceil_div(self.k * self.widening.math.bits, 8)
+        return round_up(row_bytes, 128 if row_bytes > 1024 else FULL_ALIGNMENT)
+
+
+@dataclass(frozen=True)
+class Task:
+    """What every candidate kernel of one pipeline has in common."""
+
+    descriptor: GemmDescriptor
+    target: Target
+    preference: Preference
+    route: Route
+
+    @functools.cached_property
+    def operands(self) -> tuple[Operand, Operand]:
+        """`a` and the transpose of `b`."""
+        d = self.descriptor
+        a_batch = (1,) if d.grouped else d.a_layout.distinct(d.batch)
+        return (
+            Operand("a", self.route.a, d.a_layout, d.m, d.k, a_batch),
+            Operand("b", self.route.b, d.b_layout, d.n, d.k, d.b_layout.distinct(d.batch)),
+        )
+
+    @functools.cached_property
+    def k_bytes(self) -> int:
+        """The bytes of one row, as the instruction reads it."""
+        return ceil_div(self.descriptor.k * self.route.a.math.bits, 8)
+
+    @functools.cached_property
+    def result_batch(self) -> tuple[int, ...]:
+        """The batch shape of the result; groups share one matrix."""
+        return (1,) if self.descriptor.grouped else self.descriptor.batch
+
+    @property
+    def promotes(self) -> bool:
+        """Whether fp8 sums move to float32 registers as they go."""
+        return self.route.instruction.has_short_accumulator and not self.preference.fast_accumulate
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether this is float32 on CUDA cores, whose order of summation is fixed."""
+        return self.route.a.math is Format.float32
+
+    @property
+    def has_fixed_order(self) -> bool:
+        """Whether the order of the sum must not depend on M."""
+        return self.is_strict or (self.preference.batch_invariant and not self.route.accumulator.is_integer)
+
+    def is_native(self, operand: Operand) -> bool:
+        """Whether the instruction can read an operand as it lies, along K."""
+        if operand.layout.bitorder == "big" and not all(
+            each.layout.bitorder == "big" and each.is_k_major for each in self.operands
+        ):
+            return False  # The order of bits does not matter, as long as both operands have the same.
+        return operand.is_k_major and operand.widening.keeps_bits
+
+    def split_choices(self, step_elements: int, most_useful: int) -> list[tuple[int, int]]:
+        """Ways to cut K, as (ranges, steps in each). The first has the fewest ranges that give the right sum."""
+        k = self.descriptor.k
+        steps = max(ceil_div(k, step_elements), 1)
+        longest = steps
+        if self.is_strict and k > 2 * STRICT_RANGE:
+            return [(ceil_div(k, STRICT_RANGE), STRICT_RANGE // step_elements)]
+        if k > self.route.longest_sum:
+            longest = int(self.route.longest_sum) // step_elements
+        counts = [ceil_div(steps, longest)]
+        if not self.has_fixed_order:
+            wanted = {2, 3, 4, most_useful // 4, most_useful // 2, most_useful}
+            counts += sorted(count for count in wanted if counts[0] < count <= min(most_useful, steps // 2))
+        lengths = dict.fromkeys(ceil_div(steps, count) for count in counts)
+        return [(ceil_div(steps, length), length) for length in lengths]

@@ -1,0 +1,71 @@
+"""The one `mma` function that a kernel needs. Its operand list depends on the tile, so it cannot be a template."""
+
+from anygemm.cuda.routes import Route
+from anygemm.formats.table import Format
+
+_PTX_TYPES = {Format.bin: "b1", Format.float16: "f16", Format.bfloat16: "bf16", Format.float32: "f32"}
+_PTX_TYPES[Format.float64] = "f64"
+_CONSTRAINTS = {Format.int32: "r", Format.float32: "f", Format.float64: "d"}
+
+
+def wgmma_name(route: Route, columns: int) -> str:
+    """The PTX instruction, without its `wgmma.mma_async.sync.aligned`."""
+    types = ".".join(_ptx_type(each) for each in (route.accumulator, route.a.math, route.b.math))
+    return f"m64n{columns}k{route.instruction.depth}.{types}{'.and.popc' if route.instruction.popcount else ''}"
+
+
+def wgmma_wrapper(route: Route, columns: int) -> str:
+    """`mma(sums, a, b, accumulate)`, where `a` and `b` describe shared memory."""
+    count = columns // 2
+    registers = ", ".join(f"%{i}" for i in range(count))
+    outputs = ", ".join(f'"+{_CONSTRAINTS[route.accumulator]}"(d[{i}])' for i in range(count))
+    signs = "" if route.accumulator.is_integer else ", 1, 1"
+    transposes = f", %{count + 3}, %{count + 4}" if route.a.math.bits == 16 else ""
+    return f"""INLINE void mma(Sum (&d)[{count}], u64 a, u64 b, bool accumulate) {{
+  asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; "
+    "wgmma.mma_async.sync.aligned.{wgmma_name(route, columns)} "
+    "{{{registers}}}, %{count}, %{count + 1}, p{signs}{transposes}; }}"
+    : {outputs} : "l"(a), "l"(b), "r"(int(accumulate)), "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)));
+}}"""
+
+
+def mma_sync_name(route: Route, capability: int, swapped: bool = False) -> str:
+    """The PTX instruction, without its `mma.sync.aligned`. With `swapped`, b is on the 16-row side."""
+    operands = (route.b.math, route.a.math) if swapped else (route.a.math, route.b.math)
+    types = ".".join(_ptx_type(each) for each in (route.accumulator, *operands, route.accumulator))
+    rows = 8 if route.accumulator is Format.float64 and capability < 90 else 16
+    name = f"m{rows}n8k{route.instruction.depth}.row.col.{types}"
+    if route.instruction.popcount:
+        return f"{name}.{'xor' if route.counts_differences and 'xor' in route.instruction.popcount else 'and'}.popc"
+    return name
+
+
+def mma_sync_wrapper(route: Route, capability: int, promotes: bool, swapped: bool = False) -> str:
+    """`mma(sums, a, b)` for 16 x 8 sums and 32 bytes of K."""
+    name = mma_sync_name(route, capability, swapped)
+
+    def issue(sums: list[str], a: list[str], b: list[str]) -> str:
+        places = iter(range(16))
+        d_list, a_list, b_list = ("{" + ", ".join(f"%{next(places)}" for _ in each) + "}" for each in (sums, a, b))
+        outputs = ", ".join(f'"+{_CONSTRAINTS[route.accumulator]}"({each})' for each in sums)
+        inputs = ", ".join(f'"{"d" if route.accumulator is Format.float64 else "r"}"({each})' for each in a + b)
+        return f'asm volatile("mma.sync.aligned.{name} {d_list}, {a_list}, {b_list}, {d_list};" : {outputs} : {inputs});'
+
+    d, a, b, part = ([f"{array}[{i}]" for i in range(size)] for array, size in zip("dabp", (4, 4, 2, 4), strict=True))
+    if route.accumulator is Format.float64:
+        a, b = [f"__hiloint2double(a[{i + 2}], a[{i}])" for i in (0, 1)], ["__hiloint2double(b[1], b[0])"]
+        lines = [issue(d, a, b)] if name.startswith("m16") else [issue(d[:2], a[:1], b), issue(d[2:], a[1:], b)]
+    elif route.counts_differences and name.endswith("and.popc"):
+        # Two ANDs are four times as fast as the emulated XOR.
+        lines = [issue(d, a, [f"~{each}" for each in b]), issue(d, [f"~{each}" for each in a], b)]
+    elif promotes:
+        lines = ["Sum p[4] = {};", issue(part, a, b), "UNROLL for (int i = 0; i < 4; ++i) d[i] += p[i];"]
+    else:
+        lines = [issue(d, a, b)]
+    return "\n  ".join(["INLINE void mma(Sum* d, const u32 (&a)[4], const u32 (&b)[2]) {", *lines]) + "\n}"
+
+
+def _ptx_type(format: Format) -> str:
+    if format.family in ("signed", "unsigned"):
+        return f"{format.family[0]}{format.bits}"
+    return _PTX_TYPES.get(format, str(format))
