@@ -4,7 +4,7 @@ from importlib import metadata
 
 from rich.table import Table
 
-from anygemm import cpu, cuda
+from anygemm import __version__, cpu, cuda
 from anygemm.cli.terminal import plain_table
 from anygemm.errors import DeviceError
 from anygemm.formats.table import Format
@@ -19,13 +19,14 @@ def has_gpu() -> bool:
 
 
 def versions_of(*packages: str) -> dict[str, str]:
-    """The versions of those packages that are installed."""
-    return {name: found.version for name in packages for found in metadata.distributions(name=name)}
+    """The versions of anygemm and of those packages that are installed."""
+    installed = {name: found.version for name in packages for found in metadata.distributions(name=name)}
+    return {"anygemm": __version__, **installed}
 
 
 def describe() -> list[str | Table]:
     """The versions, the devices and the formats."""
-    versions = versions_of("anygemm", "numpy", "ml_dtypes", "cuda-bindings", "nvidia-cuda-nvrtc")
+    versions = versions_of("numpy", "ml_dtypes", "cuda-bindings", "nvidia-cuda-nvrtc")
     formats = [
         (each, str(each.bits), _number(each.lowest), _number(each.largest), each.dtype_name or "") for each in Format
     ]

@@ -45,7 +45,7 @@ def run_bench(device: Device, cases: Sequence[Case], json_path: Path | None) -> 
     """Print the table, write the JSON, and return whether every case ran and was right."""
     bench = _gpu_bench() if device == "cuda" else CpuBench()
     machine, method = bench.machine(), f"{_METHOD} {bench.method}"
-    versions = {"python": platform.python_version(), **versions_of("anygemm", "numpy", *bench.packages)}
+    versions = {"python": platform.python_version(), **versions_of("numpy", *bench.packages)}
     rows = [Row(case) for case in cases]
     for number, row in enumerate(rows, 1):
         print(f"[{number}/{len(rows)}] {row.case.name}: ", end="", file=sys.stderr, flush=True)

@@ -51,13 +51,8 @@ class TorchOperands:
 
     def sku(self) -> KernelSku:
         """What the public call runs."""
-        case = self._case
-        if not case.groups:
-            return ag.plan(*self._views(self._a, self._as_b(self._w)), **self._options()).sku
-        descriptor = ag.GemmDescriptor(
-            case.m, case.n, case.k, case.format, case.format, b_layout="column", batch=(case.groups,), grouped=True
-        )
-        return ag.GemmPlan.select(descriptor, self._device, case.preference).sku
+        offsets = self._offsets if self._case.groups else None
+        return ag.plan(*self._views(self._a, self._as_b(self._w)), offsets=offsets, **self._options()).sku
 
     def peer(self) -> Contender:
         """PyTorch's fastest call for the same values. Converting them to its format is not timed."""

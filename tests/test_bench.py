@@ -1,0 +1,217 @@
+"""The benchmark's table, checks, timing and report. No test reads a clock's verdict."""
+
+import dataclasses
+import json
+import sys
+
+import numpy as np
+import pytest
+
+from anygemm.cli import main
+from anygemm.cli.bench import cases, cpu_peers
+from anygemm.cli.bench.cases import CASES, Case, select_cases
+from anygemm.cli.bench.check import Samples, WrongResult, group_ends
+from anygemm.cli.bench.cpu import CpuBench
+from anygemm.cli.bench.report import as_record
+from anygemm.cli.bench.row import Row
+from anygemm.cli.bench.timing import ROUNDS, Timer, Timing, compare
+from anygemm.errors import InvalidProblem
+from anygemm.formats.table import Format
+
+
+def shrunk(case):
+    """The same kind of case, at a size that PyTorch takes on every device."""
+    return dataclasses.replace(case, m=min(case.m, 40), n=48, k=256, batch=min(case.batch, 3), preference=None)
+
+
+def distinct_kinds(device):
+    return list({shrunk(case).name: shrunk(case) for case in CASES[device] if not case.preference}.values())
+
+
+def widen(values):
+    return values.astype(np.float64)
+
+
+@pytest.mark.parametrize("device", CASES)
+def test_case_names_are_distinct(device):
+    assert len({case.name for case in CASES[device]}) == len(CASES[device])
+
+
+def test_filters_add_up_and_keep_the_tables_order():
+    names = [case.name for case in select_cases("cuda", ["mma_sync", "int4"])]
+    assert names == ["int4 8192x8192x8192", "bfloat16 4096x4096x4096 mma_sync", "int8 4096x4096x4096 mma_sync"]
+
+
+def test_a_filter_that_matches_nothing_lists_the_cases():
+    with pytest.raises(InvalidProblem, match=r"'int9'.*int8 2048x2048x2048"):
+        select_cases("cpu", ["int8", "int9"])
+
+
+def test_work_counts_bits_batches_and_groups():
+    assert Case(Format.bin, 2, 3, 64).traffic_bytes(Format.int32) == 16 + 24 + 24
+    assert Case(Format.int8, 2, 3, 4, groups=5).traffic_bytes(Format.int32) == 8 + 60 + 24
+    assert Case(Format.int8, 2, 3, 4, batch=5).operations == 240
+
+
+def test_groups_are_ragged_and_cover_every_row():
+    sizes = np.diff(group_ends(Case(Format.bfloat16, 8192, 1, 1, groups=32)), prepend=0)
+    assert (len(sizes), sizes.sum()) == (32, 8192)
+    assert 0 <= sizes.min() < 128 < 512 < sizes.max()
+
+
+@pytest.mark.parametrize("fault", ["zeroed row", "missing tile of K", "NaN corner", "tf32"])
+def test_the_check_catches(fault):
+    a, w = np.random.default_rng(1).standard_normal((2, 30, 4096), np.float32)
+    format = Format.float32 if fault == "tf32" else Format.bfloat16
+    samples, result = Samples(Case(format, 30, 30, 4096), a, w, widen), a @ w.T
+    samples.check(result, format)
+    if fault == "zeroed row":
+        result[17] = 0
+    elif fault == "missing tile of K":
+        result = a[:, 32:] @ w[:, 32:].T
+    elif fault == "NaN corner":
+        result[-1, -1] = np.nan
+    else:
+        result = widen(a.astype(np.float16)).astype(np.float32) @ w.T
+    with pytest.raises(WrongResult):
+        samples.check(result, format)
+
+
+def test_the_check_allows_integers_no_error():
+    a, w = np.random.default_rng(1).integers(-128, 128, (2, 9, 4096), np.int32)
+    with pytest.raises(WrongResult, match=r"260 of 260 .* \[0, 0\]"):
+        Samples(Case(Format.int8, 9, 9, 4096), a, w, widen).check(a @ w.T + 1, Format.int8)
+
+
+def test_sides_alternate_in_equal_bursts_and_an_outlier_is_ignored():
+    log = []
+
+    def timer(name, seconds, calls):
+        def run(repeats):
+            log.append((name, repeats))
+            return seconds * repeats * (50 if len(log) == 9 else 1)
+
+        return Timer(run, calls)
+
+    timing = compare(timer("ours", 1.0, 4), timer("peer", 5.0, 2), burst_seconds=10)
+    assert timing == Timing(seconds=0.25, peer_seconds=2.5, ratio=10)
+    assert log[4:8] == [("ours", 10), ("peer", 2), ("peer", 2), ("ours", 10)]
+    assert len(log) == 4 + 2 * ROUNDS
+
+
+def test_a_record_derives_rate_share_and_verdict():
+    row = Row(Case(Format.int8, 10, 10, 10), target=1.5, timing=Timing(2.0, 2.8, 1.4), limit_seconds=0.5)
+    record = as_record(row)
+    assert (record["operations_per_second"], record["share_of_limit"], record["meets_target"]) == (1000, 0.25, False)
+
+
+@pytest.mark.parametrize("case", distinct_kinds("cuda"), ids=lambda case: case.name)
+def test_the_gpu_cases_operands_and_calls_are_right_on_the_cpu(case):
+    pytest.importorskip("torch")
+    from anygemm.cli.bench.torch_operands import TorchOperands
+
+    operands = TorchOperands(case, "cpu")
+    for contender in (operands.peer(), operands.ours()):
+        result = contender.bind(contender.a.clone(), contender.b.clone())()
+        operands.samples.check(result, contender.format)
+        assert contender.b.stride(-1 if case.row_major_b else -2) == 1
+    assert operands.sku().formats == (case.format, case.format, operands.out_format)
+    assert Format(result.dtype) is operands.out_format
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("host_time", [False, True])
+def test_a_gpu_case_is_measured(host_time):
+    pytest.importorskip("torch")
+    from anygemm.cli.bench.gpu import GpuBench
+
+    row = Row(Case(Format.bfloat16, 1024, 1024, 1024, host_time=host_time))
+    GpuBench().measure(row)
+    assert row.peer_faults == []
+    assert row.timing.ratio > 0
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("m", [1, 7])
+@pytest.mark.parametrize(
+    ("name", "module", "dtype"),
+    [
+        ("NumKong", "numkong", np.uint8),
+        ("faiss", "faiss", np.uint8),
+        ("NumKong", "numkong", np.int8),
+        ("onnxruntime u8u8", "onnxruntime", np.int8),
+    ],
+)
+def test_a_cpu_peer_computes_every_element(name, module, dtype, m, threads):
+    pytest.importorskip(module)
+    a, w = np.split(np.random.default_rng(2).integers(256, size=(m + 11, 32)).astype(dtype), [m])
+    peer = cpu_peers.PEERS[name](a, w, threads)
+    peer.call()
+    expected = np.bitwise_count(a[:, None] ^ w).sum(-1) if dtype is np.uint8 else a.astype(int) @ w.T
+    np.testing.assert_array_equal(peer.read(), expected)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs the command on the given CPU cases, with peers of the test's own."""
+
+    def numpy_peer(a, w, threads, error=0):
+        return cpu_peers.Peer(lambda: None, lambda: a.astype(np.int32) @ w.T + error)
+
+    monkeypatch.setitem(cpu_peers.PEERS, "exact", numpy_peer)
+    monkeypatch.setitem(cpu_peers.PEERS, "inexact", lambda *arguments: numpy_peer(*arguments, error=1))
+    monkeypatch.setitem(cpu_peers.PEERS, "absent", lambda *arguments: __import__("an_absent_peer"))
+    monkeypatch.setattr(CpuBench, "burst_seconds", 1e-4)
+
+    def run(table, *arguments):
+        monkeypatch.setitem(cases.CASES, "cpu", table)
+        with pytest.raises(SystemExit) as exit:
+            main(["bench", "--device", "cpu", *map(str, arguments)])
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_every_kind_of_cpu_case_runs(run):
+    code, out, progress = run([dataclasses.replace(case, cpu_peers=()) for case in distinct_kinds("cpu")])
+    assert code == 0
+    for case in distinct_kinds("cpu"):
+        assert case.name in out
+        assert case.name in progress
+
+
+def test_a_failure_or_a_missing_peer_stays_in_its_row(run, tmp_path):
+    table = [
+        Case(Format.int8, 4, 5, 64, note="[red]alone", cpu_peers=("absent",)),
+        Case(Format.int8, -1, 5, 64),
+        Case(Format.int8, 6, 5, 64, cpu_peers=("inexact", "exact")),
+    ]
+    code, out, _ = run(table, "--json", tmp_path / "results.json")
+    alone, failed, compared = (next(line for line in out.splitlines() if case.name in line) for case in table)
+    assert code == 1
+    assert "an_absent_peer is not installed" in alone
+    assert "FAILED" in failed
+    assert " exact " in compared
+    text = (tmp_path / "results.json").read_text()
+    report = json.loads(text)
+    assert [case["peer"] for case in report["cases"]] == [None, None, "exact"]
+    assert report["cases"][2]["peer_faults"] == ["inexact is not exact"]
+    assert report["versions"]["numpy"] == np.__version__
+    assert report["machine"]["threads"] >= 1
+    assert str(tmp_path) not in text
+
+
+def test_a_wrong_result_is_never_timed(run, monkeypatch):
+    monkeypatch.setattr("anygemm.matmul", lambda a, b, out: out.fill(0))
+    code, out, _ = run([Case(Format.int8, 4, 5, 64)])
+    assert code == 1
+    assert "sampled elements are wrong" in out
+    assert " us " not in out
+
+
+def test_a_gpu_bench_without_torch_says_what_to_install(monkeypatch, capsys):
+    monkeypatch.setattr("anygemm.cuda.device_count", lambda: 1)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(SystemExit, match="1"):
+        main(["bench"])
+    assert "pip install torch" in capsys.readouterr().err
