@@ -41,7 +41,9 @@ def get_num_threads() -> int:
 @functools.cache
 def instruction_sets() -> tuple[str, ...]:
     """The instruction sets that this build can use on this processor, best first."""
-    return ("portable",)
+    from anygemm.cpu.kernels import kernel_sets  # Loads the native module.
+
+    return tuple(kernel_sets())
 
 
 def set_instruction_set(name: str | None) -> None:

@@ -1,0 +1,51 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(anygemm LANGUAGES CXX)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "anygemm's CPU kernels use GNU vector extensions; build with GCC or Clang")
+endif()
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+include(CheckCXXSourceCompiles)
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+set(native src/anygemm/cpu/native)
+nanobind_add_module(_native NOMINSIZE
+  ${native}/decode.cpp ${native}/dispatch.cpp ${native}/encode.cpp ${native}/epilogue.cpp ${native}/module.cpp
+  ${native}/nest.cpp ${native}/pack.cpp ${native}/pool.cpp ${native}/kernels/portable.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+# The contract rounds each step of the epilogue by itself; kernels ask for their fused multiply-adds by name.
+# Buffers of bytes are read as whichever type a kernel takes.
+target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra)
+# GCC 12 warns about the deliberately undefined vectors in its own AVX-512 headers.
+target_compile_options(_native PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
+
+# Only a kernel file gets its instruction set's flags, and dispatch.cpp checks the processor before using it.
+# A set that the compiler or the target lacks is left out.
+function(add_kernels name macro)
+  string(TOUPPER "ANYGEMM_${name}" definition)
+  string(JOIN " " CMAKE_REQUIRED_FLAGS ${ARGN})
+  check_cxx_source_compiles("#if !(${macro})\n#error\n#endif\nint main() {}" ${definition})
+  if(${definition})
+    target_sources(_native PRIVATE ${native}/kernels/${name}.cpp)
+    set_source_files_properties(${native}/kernels/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+    set_property(SOURCE ${native}/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS ${definition})
+  endif()
+endfunction()
+
+add_kernels(avx2 "__x86_64__ && __AVX2__" -mavx2 -mfma -mf16c -mpopcnt)
+add_kernels(avx512 "__x86_64__ && __AVX512VNNI__"
+  -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mavx512vpopcntdq -mfma -mf16c -mpopcnt)
+add_kernels(amx "__x86_64__ && __linux__" -mamx-tile -mamx-int8)
+add_kernels(neon "__aarch64__ && __ARM_FEATURE_DOTPROD" -march=armv8.2-a+dotprod)
+
+install(TARGETS _native LIBRARY DESTINATION anygemm/cpu)

@@ -1,0 +1,62 @@
+"""How a pair of formats reaches a kernel, and how the kernel's sums become the contract's."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from anygemm.contract.descriptor import GemmDescriptor
+from anygemm.contract.products import is_wide_integer_product
+from anygemm.cpu.kernels import native
+from anygemm.formats.table import Format
+
+_FLIP = 128  # What flipping its top bit adds to a signed byte, or takes from an unsigned one.
+
+
+class Arithmetic(NamedTuple):
+    """A result is `scale * sum + constant + a_factor * sum(row of a) + b_factor * sum(column of b)`."""
+
+    math_precision: tuple[Format, Format]
+    accumulator: Format
+    widens: bool = False  # int32 sums move to int64 before they can overflow.
+    scale: int = 1
+    constant: int = 0
+    a_factor: int = 0
+    b_factor: int = 0
+
+
+def product_name(descriptor: GemmDescriptor) -> str:
+    """The family of kernels that computes this product."""
+    a, b = descriptor.a_format, descriptor.b_format
+    if a is b is Format.bin:
+        return "and" if descriptor.bit_op == "and" else "xor"
+    if descriptor.sum_format.is_integer:
+        return "int64" if is_wide_integer_product(a, b) else "int8"
+    return str(descriptor.sum_format)
+
+
+def arithmetic(descriptor: GemmDescriptor, kernel: native.Kernel) -> Arithmetic:
+    """The arithmetic of the descriptor's product on this kernel."""
+    a, b, k, signs = descriptor.a_format, descriptor.b_format, descriptor.k, descriptor.bit_op == "sign"
+    product = product_name(descriptor)
+    if product not in ("xor", "and", "int8"):
+        return Arithmetic((descriptor.sum_format, descriptor.sum_format), descriptor.sum_format)
+
+    widens = k * max(-a.lowest, a.largest) * max(-b.lowest, b.largest) > Format.int32.largest
+    exact = Arithmetic((Format.int16, Format.int16), Format.int64 if widens else Format.int32, widens)
+    if product != "int8":  # Equal signs add 1 and unequal ones take 1 away.
+        return exact._replace(math_precision=(a, b), scale=-2 if signs else 1, constant=k if signs else 0)
+    if kernel.number is not native.Number.byte:
+        return exact
+
+    # The kernel sums (a + a_shift) * (b + b_shift), so the three other terms are taken away again.
+    if kernel.unsigned_a:
+        a_shift = _FLIP if a.lowest < 0 or (signs and a is Format.bin) else 0
+    else:
+        a_shift = -_FLIP if a is Format.uint8 else 0
+    b_shift = -_FLIP if b is Format.uint8 else 0
+    return exact._replace(
+        math_precision=(Format.uint8 if kernel.unsigned_a else Format.int8, Format.int8),
+        constant=-k * a_shift * b_shift,
+        a_factor=-b_shift,
+        b_factor=-a_shift,
+    )

@@ -1,0 +1,136 @@
+"""The route through NumPy's BLAS: decode a block of each operand, multiply, and finish."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm.contract.descriptor import GemmDescriptor
+from anygemm.contract.layout import Layout
+from anygemm.contract.program import Geometry, Pointers, Runner
+from anygemm.cpu import matrices
+from anygemm.cpu.kernels import native
+from anygemm.cpu.route import Pieces, Summary, cut, even_part
+from anygemm.cpu.settings import get_num_threads
+from anygemm.formats import codec
+from anygemm.formats.storage import Storage
+from anygemm.formats.table import Format
+
+PIECE_BYTES = 64 << 20  # The most of one operand, or of the sums, that is held at a time.
+_PIECE_PRODUCTS = 1 << 36  # About a second on one core: BLAS cannot be interrupted.
+_COLUMN_STEP = 8  # Whole bytes of a packed result.
+
+_Block = tuple[int, int, int, int]  # Row, rows, column, columns.
+
+
+def blas_takes(format: Format, layout: Layout, total: Format) -> bool:
+    """Whether BLAS can use such a matrix where it lies, in a product whose sums are `total`."""
+    part_bytes = total.bits // (16 if total.family == "complex" else 8)
+    same = format is total or (format, total) == (Format.tf32, Format.float32)
+    return same and layout.order != "strided" and layout.alignment >= part_bytes
+
+
+class BlasRoute:
+    """Float products. Only what BLAS cannot read or write in place passes through the workspace."""
+
+    def __init__(self, descriptor: GemmDescriptor) -> None:
+        self._descriptor = descriptor
+        m, n, k, total = descriptor.m, descriptor.n, descriptor.k, descriptor.sum_format
+        self._decodes_a = not blas_takes(descriptor.a_format, descriptor.a_layout, total)
+        self._decodes_b = not blas_takes(descriptor.b_format, descriptor.b_layout, total)
+        direct = descriptor.out_format is total and blas_takes(total, descriptor.out_layout, total)
+        self._finishes = bool(descriptor.epilogue) or not direct
+
+        size = total.bits // 8
+        most = PIECE_BYTES // size
+        area = min(_PIECE_PRODUCTS // k, most if self._finishes else m * n)
+        most_rows = min(most // k if self._decodes_a else m, max(int(area**0.5), area // n))
+        self._rows = even_part(m, m if area >= m * n and not self._decodes_a else most_rows, 1)
+        most_columns = min(most // k if self._decodes_b else n, area // self._rows)
+        self._columns = n if most_columns >= n else min(even_part(n, most_columns, _COLUMN_STEP), n)
+
+        a_bytes = self._decodes_a * self._rows * k * size
+        b_bytes = self._decodes_b * self._columns * k * size
+        self._b_offset, self._sums_offset = a_bytes, a_bytes + b_bytes
+        steps = {
+            f"decode a to {total}": self._decodes_a,
+            f"decode b to {total}": self._decodes_b,
+            "epilogue": self._finishes,
+        }
+        self.summary = Summary(
+            architecture="blas",
+            kernel="numpy.matmul",
+            instruction=f"{total} gemm",
+            passes=tuple(name for name, needed in steps.items() if needed),
+            math_precision=(total, total),
+            accumulator=total,
+            bit_stable=False,
+            workspace_size=self._sums_offset + self._finishes * self._rows * self._columns * size,
+            notes=(f"NumPy's BLAS, on its own threads, in blocks of {self._rows} x {self._columns}",),
+        )
+
+    def bind(self, geometry: Geometry) -> Callable[[Pieces], Runner]:
+        """Fix the strides."""
+        descriptor = self._descriptor
+        k, total = descriptor.k, descriptor.sum_format
+        number = native.Number[total]
+        read_a = _reader(geometry.a, descriptor, self._decodes_a)
+        read_b = _reader(geometry.b, descriptor, self._decodes_b)
+        epilogue = matrices.epilogue(descriptor, geometry)
+
+        def prepare(products: Pieces) -> Runner:
+            pieces = cut(products, self._rows, self._columns).tolist()
+
+            def run(pointers: Pointers, alpha: complex, beta: complex, stream: int) -> None:
+                workspace, held_a, held_b = pointers[-1], None, None
+                scratch = workspace + self._sums_offset
+                for *offsets, row, rows, column, columns in pieces:
+                    a_at, b_at, out_at, c_at, bias_at = map(int.__add__, offsets, pointers)
+                    if held_a != (a_at, row, rows):
+                        a, held_a = read_a(a_at, (row, rows, 0, k), workspace), (a_at, row, rows)
+                    if held_b != (b_at, column):
+                        b, held_b = read_b(b_at, (0, k, column, columns), workspace + self._b_offset), (b_at, column)
+                    block = row, rows, column, columns
+                    sums = (
+                        _dense(total, scratch, rows, columns) if self._finishes else _view(geometry.out, out_at, block)
+                    )
+                    with np.errstate(all="ignore"):
+                        np.matmul(a, b, out=sums)
+                    if self._finishes:
+                        epilogue.apply(scratch, number, block, (out_at, c_at, bias_at), alpha, beta, get_num_threads())
+
+            return run
+
+        return prepare
+
+
+def _reader(storage: Storage, descriptor: GemmDescriptor, decodes: bool) -> Callable[[int, _Block, int], NDArray[Any]]:
+    """A function from a matrix's address, a block of it and a scratch address to that block's values."""
+    if not decodes:
+        return lambda pointer, block, scratch: _view(storage, pointer, block)
+    total = descriptor.sum_format
+    turned = abs(storage.strides[-2]) < abs(storage.strides[-1]) and storage.shape[-2] > 1  # BLAS takes either order.
+    matrix = matrices.matrix(storage.mT if turned else storage, signs=descriptor.bit_op == "sign")
+
+    def decode(pointer: int, block: _Block, scratch: int) -> NDArray[Any]:
+        block = (*block[2:], *block[:2]) if turned else block
+        matrix.decode(pointer, block, native.Number[total], scratch, get_num_threads())
+        values = _dense(total, scratch, block[1], block[3])
+        return values.T if turned else values
+
+    return decode
+
+
+def _view(storage: Storage, pointer: int, block: _Block) -> NDArray[Any]:
+    row, rows, column, columns = block
+    strides = storage.strides[-2:]
+    part = Storage(storage.format, (rows, columns), strides, storage.slot_bytes)
+    return codec.slots_at(part, pointer + row * strides[0] + column * strides[1])
+
+
+def _dense(format: Format, pointer: int, rows: int, columns: int) -> NDArray[Any]:
+    size = format.bits // 8
+    return codec.slots_at(Storage(format, (rows, columns), (columns * size, size), size), pointer)

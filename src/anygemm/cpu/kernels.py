@@ -1,0 +1,36 @@
+"""The micro-kernels that this processor can run, by name."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from anygemm.errors import DeviceError
+
+try:
+    import anygemm.cpu._native as native
+except ImportError as error:
+    raise DeviceError(f"anygemm's CPU kernels did not load ({error}); build them with `pip install .`") from error
+
+__all__ = ["Found", "find_kernel", "kernel_sets", "native"]
+
+
+class Found(NamedTuple):
+    """A kernel, its name, and the instruction set that it is written for."""
+
+    kernel: native.Kernel
+    name: str
+    instruction_set: str
+
+
+@functools.cache
+def kernel_sets() -> dict[str, dict[str, native.Kernel]]:
+    """The kernels of each usable instruction set, best set first."""
+    return native.kernel_sets()
+
+
+def find_kernel(instruction_set: str, *names: str) -> Found:
+    """The first of these kernels in the best set that has any, from `instruction_set` down."""
+    sets = list(kernel_sets().items())
+    start = list(kernel_sets()).index(instruction_set)
+    return next(Found(kernels[name], name, each) for each, kernels in sets[start:] for name in names if name in kernels)

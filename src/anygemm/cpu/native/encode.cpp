@@ -1,0 +1,140 @@
+// From numbers to the caller's formats: one rounding, to nearest with ties to even.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "matrix.h"
+
+namespace anygemm {
+namespace {
+
+using std::uint16_t, std::uint32_t;
+
+// The float32 neighbour whose last bit is set, after which a second, coarser rounding is still correct.
+template <class T>
+float to_odd_float(T value) {
+    if constexpr (std::is_same_v<T, float>) {
+        return value;
+    } else if constexpr (std::is_same_v<T, double>) {
+        const float nearest = float(value);
+        return bit_cast<float>((bit_cast<uint32_t>(nearest) - (std::abs(nearest) > std::abs(value))) | (nearest != value));
+    } else if constexpr (sizeof(T) == 4) {
+        return to_odd_float(double(value));
+    } else {
+        constexpr T spare = 1 << 11, exact = T(1) << 53;
+        const bool too_long = value >= exact || (std::is_signed_v<T> && value <= -exact);
+        return to_odd_float(double(too_long && (value & (spare - 1)) ? (value & -spare) | spare : value));
+    }
+}
+
+template <int Dropped>
+uint32_t round_mantissa(float value) {
+    const uint32_t bits = bit_cast<uint32_t>(value);
+    const uint32_t rounded = bits + (bits >> Dropped & 1) + (1u << (Dropped - 1)) - 1;
+    return choose(value != value, 0x7FFFFFFF, rounded) >> Dropped;
+}
+
+uint16_t to_float16(float value) {
+    const uint32_t bits = bit_cast<uint32_t>(value);
+    const std::int32_t magnitude = bits & 0x7FFFFFFF;
+    const uint32_t normal = (uint32_t(magnitude) - ((127 - 15) << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+    // The last bit of a float32 near one half is worth the smallest float16, so the addition rounds.
+    const uint32_t subnormal = bit_cast<uint32_t>(bit_cast<float>(magnitude) + 0.5f) - bit_cast<uint32_t>(0.5f);
+    const uint32_t finite = choose(magnitude < (127 - 14) << 23, subnormal, normal);
+    const uint32_t code = choose(magnitude < (127 + 16) << 23, finite, choose(magnitude > 0x7F800000, 0x7E00, 0x7C00));
+    return uint16_t(code | (bits >> 16 & 0x8000));
+}
+
+template <class Integer, class T>
+Integer saturate(T value) {
+    constexpr Integer lowest = std::numeric_limits<Integer>::min(), largest = std::numeric_limits<Integer>::max();
+    if constexpr (std::is_integral_v<T>) {
+        constexpr T low = std::is_unsigned_v<T> ? 0 : T(std::max<std::int64_t>(lowest, std::numeric_limits<T>::min()));
+        constexpr T high = T(std::min<std::uint64_t>(largest, std::numeric_limits<T>::max()));
+        return Integer(std::clamp(value, low, high));
+    } else if constexpr (sizeof(Integer) <= 2 && std::is_same_v<T, float>) {
+        // Adding 1.5 * 2^23 rounds, and leaves the integer in the low bits. Larger sums keep their order as int32.
+        constexpr std::int32_t zero = 0x4B400000;
+        const std::int32_t shifted = choose(value != value, zero, bit_cast<uint32_t>(value + 0x1.8p23f));
+        return Integer(std::clamp(shifted, zero + lowest, zero + largest) - zero);
+    } else {
+        const double whole = std::rint(double(value));
+        return whole != whole ? 0 : whole <= double(lowest) ? lowest : whole >= double(largest) ? largest : Integer(whole);
+    }
+}
+
+template <class T, class Encode>
+void write_slots(Byte* first, Index stride, Index count, const T* __restrict values, const Encode& encode) {
+    constexpr Index size = sizeof(encode(T{}));
+    const auto put = [&](Byte* address, T value) {
+        const auto code = encode(value);
+        std::memcpy(address, &code, size);
+    };
+    if (stride == size) {  // A constant stride vectorises.
+        for (Index i = 0; i < count; ++i) put(first + i * size, values[i]);
+    } else {
+        for (Index i = 0; i < count; ++i) put(first + i * stride, values[i]);
+    }
+}
+
+template <class T>
+void write_by_table(const Matrix& matrix, Index row, Index column, Index count, const T* values) {
+    const auto code_of = [table = matrix.codes](T value) {
+        // Folding the low half into the last bit keeps enough to round correctly.
+        const uint32_t bits = bit_cast<uint32_t>(to_odd_float(value));
+        return table[(((bits & 0xFFFF) + 0xFFFF) | bits) >> 16];
+    };
+    Byte* const line = matrix.data + row * matrix.row_stride;
+    const Index stride = matrix.column_stride;
+    if (matrix.packing == Packing::none) return write_slots(line + column * stride, stride, count, values, code_of);
+
+    const Matrix layout = matrix;  // A copy, which the stores cannot alias.
+    const int bits = layout.bits;
+    for (Index first = 0; first < count; first += 8) {
+        const int size = int(std::min<Index>(8, count - first));
+        std::uint64_t word = 0;
+        for (int i = 0; i < size; ++i) word |= std::uint64_t(code_of(values[first + i])) << (layout.big_bit_order ? 7 - i : i * bits);
+        for (int byte = 0; 8 * byte < size * bits; ++byte) {
+            line[layout.stream_offset((column + first) / 8 * bits + byte, stride)] = Byte(word >> 8 * byte);
+        }
+    }
+}
+
+}  // namespace
+
+template <class T>
+void write_row(const Matrix& matrix, Index row, Index column, Index count, const T* values) {
+    const auto write = [&](const auto& encode) {
+        write_slots(matrix.data + row * matrix.row_stride + column * matrix.column_stride, matrix.column_stride, count, values, encode);
+    };
+    if (matrix.coding == Coding::complex64) return write([](T value) { return static_cast<std::complex<float>>(value); });
+    if (matrix.coding == Coding::complex128) return write([](T value) { return static_cast<std::complex<double>>(value); });
+    if constexpr (!is_complex<T>) {
+        switch (matrix.coding) {
+            case Coding::int8: return write([](T value) { return saturate<std::int8_t>(value); });
+            case Coding::uint8: return write([](T value) { return saturate<Byte>(value); });
+            case Coding::int16: return write([](T value) { return saturate<std::int16_t>(value); });
+            case Coding::uint16: return write([](T value) { return saturate<uint16_t>(value); });
+            case Coding::int32: return write([](T value) { return saturate<std::int32_t>(value); });
+            case Coding::uint32: return write([](T value) { return saturate<uint32_t>(value); });
+            case Coding::int64: return write([](T value) { return saturate<std::int64_t>(value); });
+            case Coding::uint64: return write([](T value) { return saturate<std::uint64_t>(value); });
+            case Coding::float16: return write([](T value) { return to_float16(to_odd_float(value)); });
+            case Coding::bfloat16: return write([](T value) { return uint16_t(round_mantissa<16>(to_odd_float(value))); });
+            case Coding::tf32: return write([](T value) { return round_mantissa<13>(to_odd_float(value)) << 13; });
+            case Coding::float32: return write([](T value) { return float(value); });
+            case Coding::float64: return write([](T value) { return double(value); });
+            default: return write_by_table(matrix, row, column, count, values);
+        }
+    }
+}
+
+template void write_row(const Matrix&, Index, Index, Index, const std::int32_t*);
+template void write_row(const Matrix&, Index, Index, Index, const std::int64_t*);
+template void write_row(const Matrix&, Index, Index, Index, const std::uint64_t*);
+template void write_row(const Matrix&, Index, Index, Index, const float*);
+template void write_row(const Matrix&, Index, Index, Index, const double*);
+template void write_row(const Matrix&, Index, Index, Index, const std::complex<float>*);
+template void write_row(const Matrix&, Index, Index, Index, const std::complex<double>*);
+
+}  // namespace anygemm

@@ -1,0 +1,115 @@
+// Each step is rounded by itself: the build turns contraction into fused multiply-adds off.
+#include "epilogue.h"
+
+#include <algorithm>
+#include <cmath>
+
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
+namespace anygemm {
+namespace {
+
+constexpr Index chunk = 256;
+
+template <class Real>
+Real narrow(std::complex<double> value) {
+    if constexpr (is_complex<Real>) return Real(value);
+    else return Real(value.real());
+}
+
+// std::complex's own product is a library call that treats infinities unlike NumPy and the GPU.
+template <class Real>
+Real times(Real x, Real y) {
+    if constexpr (is_complex<Real>) return {x.real() * y.real() - x.imag() * y.imag(), x.real() * y.imag() + x.imag() * y.real()};
+    else return x * y;
+}
+
+template <class Real>
+void activate(Activation activation, Real* values, Index count) {
+    if (activation == Activation::relu) {
+        for (Index i = 0; i < count; ++i) values[i] = values[i] < 0 ? 0 : values[i];
+    } else if (activation == Activation::gelu) {
+        for (Index i = 0; i < count; ++i) values[i] *= Real(0.5) * std::erfc(values[i] * Real(-0.70710678118654752440));
+    } else if (activation == Activation::silu) {
+        for (Index i = 0; i < count; ++i) values[i] /= 1 + std::exp(-values[i]);
+    }
+}
+
+template <class Real, class Sum>
+void apply_steps(const Epilogue& epilogue, const Sums& sums) {
+    const Real alpha = narrow<Real>(epilogue.alpha), beta = narrow<Real>(epilogue.beta);
+    Real values[chunk], c[chunk], bias[chunk];
+    for (Index done = 0; done < sums.columns; done += chunk) {
+        const Index count = std::min(chunk, sums.columns - done), column = sums.column + done;
+        for (Index i = 0; i < sums.rows; ++i) {
+            const Sum* const line = static_cast<const Sum*>(sums.values) + i * sums.stride + done;
+            for (Index j = 0; j < count; ++j) values[j] = Real(line[j]);
+            if (epilogue.has_alpha) {
+                for (Index j = 0; j < count; ++j) values[j] = times(values[j], alpha);
+            }
+            if (epilogue.c && epilogue.beta != 0.0) {
+                read_row(*epilogue.c, sums.row + i, column, count, c);
+                for (Index j = 0; j < count; ++j) values[j] += times(beta, c[j]);
+            }
+            if (epilogue.bias) {
+                if (i == 0 || epilogue.bias->row_stride) read_row(*epilogue.bias, sums.row + i, column, count, bias);
+                for (Index j = 0; j < count; ++j) values[j] += bias[j];
+            }
+            if constexpr (!is_complex<Real>) activate(epilogue.activation, values, count);
+            write_row(epilogue.out, sums.row + i, column, count, values);
+        }
+    }
+}
+
+// Whole cache lines are written without being read first.
+void copy_past_cache(Byte* to, const Byte* from, Index bytes) {
+    Index done = 0;
+#if defined(__SSE2__)
+    done = std::min<Index>(-reinterpret_cast<std::uintptr_t>(to) % 64, bytes);
+    std::memcpy(to, from, done);
+    for (const Index end = done + (bytes - done) / 64 * 64; done < end; done += 16) {
+        _mm_stream_si128(reinterpret_cast<__m128i*>(to + done), _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
+    }
+#endif
+    std::memcpy(to + done, from + done, bytes - done);
+}
+
+template <class Real, class Sum>
+void apply_as(const Epilogue& epilogue, const Sums& sums, Coding own_coding) {
+    if (epilogue.has_alpha || epilogue.c || epilogue.bias || epilogue.activation != Activation::none) {
+        return apply_steps<Real, Sum>(epilogue, sums);
+    }
+    const Matrix& out = epilogue.out;
+    const bool bypass = epilogue.bypass_cache && out.coding == own_coding && out.column_stride == sizeof(Sum);
+    for (Index i = 0; i < sums.rows; ++i) {
+        const Sum* const line = static_cast<const Sum*>(sums.values) + i * sums.stride;
+        if (bypass) {
+            Byte* const to = out.data + (sums.row + i) * out.row_stride + sums.column * out.column_stride;
+            copy_past_cache(to, reinterpret_cast<const Byte*>(line), sums.columns * sizeof(Sum));
+        } else {
+            write_row(out, sums.row + i, sums.column, sums.columns, line);
+        }
+    }
+#if defined(__SSE2__)
+    if (bypass) _mm_sfence();
+#endif
+}
+
+}  // namespace
+
+void Epilogue::apply(const Sums& sums) const {
+    using std::complex;
+    switch (sums.number) {
+        case Number::int32: return apply_as<float, std::int32_t>(*this, sums, Coding::int32);
+        case Number::int64: return apply_as<float, std::int64_t>(*this, sums, Coding::int64);
+        case Number::uint64: return apply_as<float, std::uint64_t>(*this, sums, Coding::uint64);
+        case Number::float32: return apply_as<float, float>(*this, sums, Coding::float32);
+        case Number::float64: return apply_as<double, double>(*this, sums, Coding::float64);
+        case Number::complex64: return apply_as<complex<float>, complex<float>>(*this, sums, Coding::complex64);
+        default: return apply_as<complex<double>, complex<double>>(*this, sums, Coding::complex128);
+    }
+}
+
+}  // namespace anygemm

@@ -1,0 +1,170 @@
+// AVX2, with FMA, F16C and POPCNT.
+#include <immintrin.h>
+
+#include "stream.h"
+
+namespace anygemm {
+namespace {
+
+using Words = Lanes<std::uint16_t, 32>::Vector;
+using Octets = Lanes<Byte, 32>::Vector;
+
+struct Avx2 {
+    using Floats = Lanes<float, 32>::Vector;
+    using Integers = Lanes<std::int32_t, 32>::Vector;
+
+    static __m128i eight_bytes(const Byte* codes) { return _mm_cvtsi64_si128(load<std::int64_t>(codes)); }
+    static Integers signed_words(const Byte* codes) { return Integers(_mm256_cvtepi8_epi16(load<__m128i>(codes))); }
+    static Integers unsigned_words(const Byte* codes) { return Integers(_mm256_cvtepu8_epi16(load<__m128i>(codes))); }
+    static Integers signed_lanes(const Byte* codes) { return Integers(_mm256_cvtepi8_epi32(eight_bytes(codes))); }
+    static Integers unsigned_lanes(const Byte* codes) { return Integers(_mm256_cvtepu8_epi32(eight_bytes(codes))); }
+    static Integers short_lanes(const Byte* codes) { return Integers(_mm256_cvtepu16_epi32(load<__m128i>(codes))); }
+
+    static Integers nibble_words(const Byte* codes) {
+        constexpr Words byte_of = {0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7};
+        const __m256i bytes = _mm256_shuffle_epi8(_mm256_set1_epi64x(load<std::int64_t>(codes)), __m256i(byte_of));
+        return Integers(_mm256_mullo_epi16(bytes, _mm256_set1_epi32(1 << 12 | 1 << 8 << 16)));
+    }
+    static Integers nibble_lanes(const Byte* codes) {
+        const __m256i shifts = _mm256_setr_epi32(28, 24, 20, 16, 12, 8, 4, 0);
+        return Integers(_mm256_sllv_epi32(_mm256_set1_epi32(load<std::int32_t>(codes)), shifts));
+    }
+
+    static Pair<Floats> widen(Words halves) {
+        return {Floats(_mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(halves)))),
+                Floats(_mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(halves), 1)))};
+    }
+    static Pair<Floats> float16(const Byte* codes) {
+        return {Floats(_mm256_cvtph_ps(load<__m128i>(codes))), Floats(_mm256_cvtph_ps(load<__m128i>(codes + 16)))};
+    }
+    static Pair<Floats> e5m2(const Byte* codes) { return widen(Words(unsigned_words(codes)) << 8); }
+    static Pair<Floats> e4m3(const Byte* codes) {
+        const Pair<Floats> small = widen(e4m3_as_float16(Words(signed_words(codes))));
+        return {small.low * 256.0f, small.high * 256.0f};
+    }
+    static Floats e2m1(Integers top) {
+        const __m256 magnitudes = _mm256_setr_ps(0, 0.5f, 1, 1.5f, 2, 3, 4, 6);
+        return Floats(Integers(_mm256_permutevar8x32_ps(magnitudes, __m256i(top >> 28))) | (top & INT32_MIN));
+    }
+
+    static Floats fma(Floats sum, Floats a, Floats b) { return Floats(_mm256_fmadd_ps(__m256(a), __m256(b), __m256(sum))); }
+    static Integers add_pairs(Integers sum, Integers a, Integers b) {
+        return Integers(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(a), __m256i(b))));
+    }
+    static Integers add_scaled(Integers sum, std::int16_t a, Integers b) {
+        return add_pairs(sum, splat<Integers>(std::int32_t(std::uint16_t(a))), b);
+    }
+    template <class Vector>
+    static auto total(Vector v) {
+        return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
+    }
+};
+
+struct Float32 : Lanes<float, 32> {
+    static Vector add(Vector sum, Vector a, Vector b) { return Avx2::fma(sum, a, b); }
+};
+
+struct Float64 : Lanes<double, 32> {
+    static Vector add(Vector sum, Vector a, Vector b) { return Vector(_mm256_fmadd_pd(__m256d(a), __m256d(b), __m256d(sum))); }
+};
+
+// vpmaddubsw would saturate on full-range bytes, so they are packed as int16.
+struct Int16 : Lanes<std::int32_t, 32, 2> {
+    static Vector add(Vector sum, Vector a, Vector b) { return Avx2::add_pairs(sum, a, b); }
+};
+
+// Bits, by table. For the nibbles a0 and a1 of two rows, entry b of a 16-byte table holds count(a0 op b) in its low
+// half and count(a1 op b) in its high half. A vector holds one nibble of 32 columns, so one vpshufb does 256 pairs.
+
+struct CountTables {
+    alignas(64) Byte entries[256 * 16];
+};
+
+constexpr CountTables count_tables(bool exclusive) {
+    CountTables tables = {};
+    for (int i = 0; i < 256 * 16; ++i) {
+        const int rows = i >> 4, b = (i & 15) * 0x11, both = exclusive ? rows ^ b : rows & b;
+        tables.entries[i] = Byte(__builtin_popcount(both & 15) + 16 * __builtin_popcount(both >> 4));
+    }
+    return tables;
+}
+
+constexpr CountTables xor_tables = count_tables(true), and_tables = count_tables(false);
+
+// Replaces the nibbles of each pair of rows with the offset of their table.
+void nibbles_to_offsets(Byte* panel, Index bytes) {
+    for (Index i = 0; i < bytes; i += 2) {
+        const auto pair = load<std::uint16_t>(panel + i);
+        store(panel + i, std::uint16_t((pair & 0x000F) << 4 | (pair & 0x0F00)));
+    }
+}
+
+// A tile of 4 rows by 64 columns. The depth is under 16,384 nibbles, so that 16 bits hold a total.
+template <const CountTables& Tables>
+void multiply_nibbles(const Block& block) {
+    constexpr Index round = 63;  // The counts of a round fit a byte.
+    Words even[4][2] = {}, odd[4][2] = {};
+    const Byte *a = block.a, *b = block.b;
+
+    for (Index left = block.depth; left > 0; left -= round) {
+        Octets plain[2][2] = {}, shifted[2][2] = {};
+        const Byte* const end = b + 64 * (left < round ? left : round);
+        do {
+            UNROLLED for (int pair = 0; pair < 2; ++pair) {
+                Octets counts[2] = {};  // Three counts of at most 4 fit each half of a byte.
+                UNROLLED for (int k = 0; k < 3; ++k) {
+                    const Byte* const entries = Tables.entries + load<std::uint16_t>(a + 4 * k + 2 * pair);
+                    const __m256i table = _mm256_broadcastsi128_si256(load<__m128i>(entries));
+                    UNROLLED for (int j = 0; j < 2; ++j) counts[j] += Octets(_mm256_shuffle_epi8(table, load<__m256i>(b + 64 * k + 32 * j)));
+                }
+                UNROLLED for (int j = 0; j < 2; ++j) {
+                    plain[pair][j] += counts[j];
+                    shifted[pair][j] += Octets(Words(counts[j]) >> 4);
+                }
+            }
+            a += 3 * 4;
+            b += 3 * 64;
+        } while (b != end);
+
+        // Each byte of the two sums is one count plus 16 times the next, modulo 256; the last count stands alone.
+        UNROLLED for (int pair = 0; pair < 2; ++pair) {
+            UNROLLED for (int j = 0; j < 2; ++j) {
+                const Words s = Words(plain[pair][j]), u = Words(shifted[pair][j]);
+                const Words second_odd = u >> 8, first_odd = ((s >> 8) - (second_odd << 4)) & 255;
+                const Words second_even = (u - (first_odd << 4)) & 255, first_even = (s - (second_even << 4)) & 255;
+                even[2 * pair][j] += first_even, odd[2 * pair][j] += first_odd;
+                even[2 * pair + 1][j] += second_even, odd[2 * pair + 1][j] += second_odd;
+            }
+        }
+    }
+
+    for (int i = 0; i < 4; ++i) {
+        for (int j = 0; j < 2; ++j) {
+            const __m256i low = _mm256_unpacklo_epi16(__m256i(even[i][j]), __m256i(odd[i][j]));
+            const __m256i high = _mm256_unpackhi_epi16(__m256i(even[i][j]), __m256i(odd[i][j]));
+            const __m128i eights[] = {_mm256_castsi256_si128(low), _mm256_castsi256_si128(high),
+                                      _mm256_extracti128_si256(low, 1), _mm256_extracti128_si256(high, 1)};
+            std::int32_t* const out = static_cast<std::int32_t*>(block.sums) + i * block.sums_stride + 32 * j;
+            UNROLLED for (int part = 0; part < 4; ++part) {
+                const __m256i counts = _mm256_cvtepu16_epi32(eights[part]);
+                store(out + 8 * part, block.accumulate ? _mm256_add_epi32(counts, load<__m256i>(out + 8 * part)) : counts);
+            }
+        }
+    }
+}
+
+constexpr Kernel kernels[] = {
+    {"tile xor", "vpshufb", multiply_nibbles<xor_tables>, Number::nibbles, 4, 64, 1, 1, 3, false, nibbles_to_offsets},
+    {"tile and", "vpshufb", multiply_nibbles<and_tables>, Number::nibbles, 4, 64, 1, 1, 3, false, nibbles_to_offsets},
+    tile_kernel<Int16, 6, 2>("tile int8", "vpmaddwd", Number::int16),
+    tile_kernel<MultiplyThenAdd<std::uint64_t, 32>, 4, 2>("tile int64", "vpmuludq", Number::uint64),
+    tile_kernel<Float32, 6, 2>("tile float32", "vfmadd231ps", Number::float32),
+    tile_kernel<Float64, 6, 2>("tile float64", "vfmadd231pd", Number::float64),
+    STREAM_KERNELS(Avx2, "vfmadd231ps", "vpmaddwd", "popcnt"),
+};
+
+}  // namespace
+
+const KernelSet avx2_kernels = {"avx2", kernels, sizeof kernels / sizeof *kernels};
+
+}  // namespace anygemm

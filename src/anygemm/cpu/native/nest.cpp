@@ -1,0 +1,265 @@
+// Pieces run in rounds. A round packs its operands, then multiplies; each phase is a set of independent tasks.
+// A task takes a block of rows across a span of columns, one strip at a time, and each strip ends in the epilogue.
+// No sum is ever split between threads, so the thread count changes no bit.
+#include "nest.h"
+
+#include <algorithm>
+
+#include "pack.h"
+
+namespace anygemm {
+namespace {
+
+constexpr Index column_step = 64;  // A multiple of every tile's width, and whole bytes of a packed result.
+
+struct Lines {
+    std::int64_t offset, first, count;
+    bool operator==(const Lines& other) const { return offset == other.offset && first == other.first && count == other.count; }
+};
+
+Lines rows_of(const Piece& piece) { return {piece.a, piece.row, piece.rows}; }
+Lines columns_of(const Piece& piece) { return {piece.b, piece.column, piece.columns}; }
+
+// One operand during one call.
+struct Side {
+    const Operand& operand;
+    PanelShape shape;
+    Byte* data;
+    Byte* workspace;
+    Lines (*lines_of)(const Piece&);
+    void (*arrange)(Byte*, Index);
+
+    Byte* panels(Index piece) const { return workspace + operand.offset + piece % operand.slots * operand.slot_bytes; }
+
+    std::int64_t* line_sums(Index piece) const {
+        return operand.sum_factor ? reinterpret_cast<std::int64_t*>(panels(piece) + operand.panel_bytes) : nullptr;
+    }
+
+    // How many tasks the largest of these pieces needs.
+    Index pack_tasks(const Piece* pieces, Index first, Index end) const {
+        Index most = 0;
+        for (Index piece = first; piece < end; ++piece) {
+            if (!is_packed(pieces, piece)) most = std::max<Index>(most, lines_of(pieces[piece]).count);
+        }
+        return divide_up(most, lines_per_task(shape.width));
+    }
+
+    bool is_packed(const Piece* pieces, Index piece) const {
+        return operand.slots == 0 || (piece >= operand.slots && lines_of(pieces[piece]) == lines_of(pieces[piece - operand.slots]));
+    }
+
+    void run_pack_task(const Piece* pieces, Index piece, Index task, Index k) const {
+        const Lines lines = lines_of(pieces[piece]);
+        const Index first = task * lines_per_task(shape.width), count = std::min<Index>(lines_per_task(shape.width), lines.count - first);
+        if (count <= 0 || is_packed(pieces, piece)) return;
+        Byte* const to = panels(piece) + first / shape.width * shape.bytes();
+        std::int64_t* const sums = operand.sum_factor ? line_sums(piece) + first : nullptr;
+        pack(shape, {operand.matrix.at(data + lines.offset), k, lines.first + first, count, operand.flip, to, sums});
+        if (arrange) arrange(to, divide_up(count, shape.width) * shape.bytes());
+    }
+};
+
+// The sums that a thread holds. `row` and `column` count from the corner of the piece.
+struct Strip {
+    Index piece, row, rows, column, columns;
+    Index stride;
+    Byte* sums;
+    std::int64_t* totals;  // Where sums widen.
+};
+
+class Run {
+public:
+    Run(const Nest& nest, const Piece* pieces, const Call& call)
+        : nest_(nest), kernel_(nest.kernel), pieces_(pieces), call_(call),
+          filled_(divide_up(nest.k, elements_in(kernel_.number))), depth_(round_up(filled_, kernel_.depth_step)),
+          size_(size_of(kernel_.number)), sum_size_(nest.widens ? 4 : size_of(nest.sum)),
+          a_{nest.a, {kernel_.number, kernel_.rows, kernel_.a_group, depth_}, call.a, call.workspace, rows_of, kernel_.arrange_a},
+          b_{nest.b, {kernel_.number, kernel_.columns, kernel_.b_group, depth_}, call.b, call.workspace, columns_of, nullptr} {}
+
+    bool pack_round(Index first, Index end, Team& team) const {
+        if (nest_.k == 0) return true;
+        const Index a_tasks = a_.pack_tasks(pieces_, first, end), each = a_tasks + b_.pack_tasks(pieces_, first, end);
+        return team.for_each((end - first) * each, [&](Index index) {
+            const Index piece = first + index / each, task = index % each;
+            if (task < a_tasks) a_.run_pack_task(pieces_, piece, task, nest_.k);
+            else b_.run_pack_task(pieces_, piece, task - a_tasks, nest_.k);
+        });
+    }
+
+    bool multiply_round(Index first, Index end, Team& team) const {
+        Index rows = 1, columns = 1;
+        for (Index piece = first; piece < end; ++piece) {
+            rows = std::max<Index>(rows, pieces_[piece].rows);
+            columns = std::max<Index>(columns, pieces_[piece].columns);
+        }
+        const Index wanted = team.size() == 1 ? 1 : divide_up(team.size() * nest_.tasks_per_thread, end - first);
+        // Blocks are of even height, and shorter than the cache allows where there are too few columns to share out.
+        Index blocks = divide_up(rows, nest_.block_rows);
+        if (nest_.access == Access::packed) blocks = std::max(blocks, divide_up(wanted, divide_up(columns, column_step)));
+        const Index height = round_up(divide_up(rows, blocks), kernel_.rows);
+        blocks = divide_up(rows, height);
+        const Index span = std::min(nest_.task_columns, round_up(divide_up(columns, divide_up(wanted, blocks)), column_step));
+        const Index each = blocks * divide_up(columns, span);
+        // Tasks that run together share their columns of b, and write to different pages.
+        return team.for_each((end - first) * each, [&](Index index) {
+            const Index task = index % each;
+            run_task(first + index / each, task % blocks * height, height, task / blocks * span, span);
+        });
+    }
+
+private:
+    void run_task(Index index, Index row, Index height, Index column, Index span) const {
+        const Piece& piece = pieces_[index];
+        const Index rows = std::min<Index>(height, piece.rows - row), end = std::min<Index>(column + span, piece.columns);
+        if (rows <= 0) return;
+        const Epilogue epilogue = nest_.epilogue.at(call_.out + piece.out, call_.c + piece.c, call_.bias + piece.bias, call_.alpha, call_.beta);
+
+        alignas(64) Byte sums[sums_bytes];
+        if (kernel_.enter) kernel_.enter();
+        for (; column < end; column += nest_.strip_columns) {
+            const Index columns = std::min(nest_.strip_columns, end - column), stride = round_up(columns, column_step);
+            const Index kernel_bytes = round_up(rows, kernel_.rows) * stride * sum_size_;
+            const Strip strip{index, row, rows, column, columns, stride, sums, reinterpret_cast<std::int64_t*>(sums + kernel_bytes)};
+            if (nest_.widens) std::fill_n(strip.totals, rows * stride, 0);
+
+            if (nest_.k == 0) std::memset(sums, 0, kernel_bytes);
+            else if (nest_.access == Access::packed) multiply_panels(strip);
+            else multiply_stream(strip);
+
+            if (nest_.widens) correct(strip, reinterpret_cast<std::uint64_t*>(strip.totals));
+            else if (nest_.sum == Number::int32 && nest_.k) correct(strip, reinterpret_cast<std::uint32_t*>(sums));
+            const void* const values = nest_.widens ? static_cast<void*>(strip.totals) : sums;
+            epilogue.apply({values, nest_.sum, stride, piece.row + row, rows, piece.column + column, columns});
+        }
+        if (kernel_.leave) kernel_.leave();
+    }
+
+    // A piece of one panel of b stays in the first-level cache while the block of a streams from the second.
+    void multiply_panels(const Strip& strip) const {
+        const Index height = kernel_.rows, width = kernel_.columns, line_bytes = depth_ * size_;
+        const Byte* const a = a_.panels(strip.piece) + strip.row * line_bytes;
+        const Byte* const b = b_.panels(strip.piece) + strip.column * line_bytes;
+        Block block{};
+        block.sums_stride = strip.stride;
+        for (Index j = 0; j < strip.columns; j += width) {
+            for (Index k = 0; k < depth_; k += nest_.depth_block) {
+                block.depth = std::min(nest_.depth_block, depth_ - k);
+                block.accumulate = k > 0 && !nest_.widens;
+                block.b = b + j * line_bytes + k * width * size_;
+                const Index b_bytes = block.depth * width * size_;
+                block.upcoming = block.b + b_bytes;
+                for (Index i = 0; i < strip.rows; i += height, block.upcoming += b_bytes / 8) {
+                    block.a = a + i * line_bytes + k * height * size_;
+                    block.sums = strip.sums + (i * strip.stride + j) * sum_size_;
+                    kernel_.multiply(block);
+                }
+                if (nest_.widens) widen(strip, j, std::min(j + width, strip.columns));
+            }
+        }
+    }
+
+    void multiply_stream(const Strip& strip) const {
+        const Piece& piece = pieces_[strip.piece];
+        const Matrix b = nest_.b.matrix.at(call_.b + piece.b);
+        const Index column = piece.column + strip.column;
+        Block block{};
+        block.sums = strip.sums, block.sums_stride = strip.stride;
+        block.rows = strip.rows, block.columns = strip.columns;
+        block.a_stride = depth_ * size_;
+        for (Index k = 0; k < filled_; k += nest_.depth_block) {
+            block.depth = std::min(nest_.depth_block, filled_ - k);
+            block.accumulate = k > 0 && !nest_.widens;
+            block.a = a_.panels(strip.piece) + strip.row * block.a_stride + k * size_;
+            if (nest_.access == Access::gathered) {
+                nest_.across ? gather_across(block, b.transposed(), column, k) : gather_along(block, b, column, k);
+            } else {
+                const Index element = k * elements_in(kernel_.number);
+                block.b_stride = nest_.across ? b.column_stride : b.row_stride;
+                block.b = b.data + (nest_.across ? element : column) * block.b_stride + (nest_.across ? column : element) * b.bits / 8;
+                kernel_.multiply(block);
+            }
+            if (nest_.widens) widen(strip, 0, strip.columns);
+        }
+    }
+
+    void gather_along(Block block, const Matrix& b, Index column, Index k) const {
+        alignas(64) Byte buffer[gather_bytes];
+        block.b = buffer, block.b_stride = block.depth * size_of(nest_.weights);
+        const Index columns = block.columns, together = gather_bytes / block.b_stride;
+        Byte* const sums = static_cast<Byte*>(block.sums);
+        for (Index first = 0; first < columns; first += together) {
+            block.columns = std::min(together, columns - first), block.sums = sums + first * sum_size_;
+            for (Index j = 0; j < block.columns; ++j) {
+                read_numbers(nest_.weights, b, nest_.k, column + first + j, k, block.depth, buffer + j * block.b_stride);
+            }
+            kernel_.multiply(block);
+        }
+    }
+
+    void gather_across(Block block, const Matrix& b, Index column, Index k) const {
+        alignas(64) Byte buffer[gather_bytes];
+        block.b = buffer, block.b_stride = block.columns * size_of(nest_.weights);
+        const Index depth = block.depth, together = gather_bytes / block.b_stride / 4 * 4;
+        for (Index first = 0; first < depth; first += together) {
+            block.depth = std::min(together, depth - first);
+            for (Index i = 0; i < block.depth; ++i) {
+                read_numbers(nest_.weights, b, column + block.columns, k + first + i, column, block.columns, buffer + i * block.b_stride);
+            }
+            kernel_.multiply(block);
+            block.a += block.depth * size_, block.accumulate = true;
+        }
+    }
+
+    static void widen(const Strip& strip, Index first, Index end) {
+        const auto* const sums = reinterpret_cast<const std::int32_t*>(strip.sums);
+        for (Index line = 0; line < strip.rows * strip.stride; line += strip.stride) {
+            for (Index j = first; j < end; ++j) strip.totals[line + j] += sums[line + j];
+        }
+    }
+
+    // Unsigned, because the steps may wrap even though the result fits.
+    template <class Unsigned>
+    void correct(const Strip& strip, Unsigned* sums) const {
+        const std::int64_t *const row_sums = a_.line_sums(strip.piece), *const column_sums = b_.line_sums(strip.piece);
+        if (nest_.scale == 1 && !row_sums && !column_sums) return;
+        const Unsigned scale = Unsigned(nest_.scale);
+        for (Index first = 0; first < strip.columns; first += column_step) {
+            const Index count = std::min(column_step, strip.columns - first);
+            Unsigned column_terms[column_step];
+            for (Index j = 0; j < count; ++j) {
+                column_terms[j] = Unsigned(nest_.constant + (column_sums ? nest_.b.sum_factor * column_sums[strip.column + first + j] : 0));
+            }
+            for (Index i = 0; i < strip.rows; ++i) {
+                const Unsigned row_term = Unsigned(row_sums ? nest_.a.sum_factor * row_sums[strip.row + i] : 0);
+                Unsigned* const line = sums + i * strip.stride + first;
+                if (scale != 1) {
+                    for (Index j = 0; j < count; ++j) line[j] *= scale;
+                }
+                for (Index j = 0; j < count; ++j) line[j] += row_term + column_terms[j];
+            }
+        }
+    }
+
+    const Nest& nest_;
+    const Kernel& kernel_;
+    const Piece* const pieces_;
+    const Call& call_;
+    const Index filled_, depth_;  // The numbers in a line, without and with padding.
+    const Index size_, sum_size_;
+    const Side a_, b_;
+};
+
+}  // namespace
+
+bool Nest::run(const Piece* pieces, Index count, const Call& call, Team& team) const {
+    Call aligned = call;
+    aligned.workspace += -reinterpret_cast<std::uintptr_t>(call.workspace) % 64;
+    const Run run(*this, pieces, aligned);
+    for (Index first = 0; first < count; first += pieces_per_round) {
+        const Index end = std::min(first + pieces_per_round, count);
+        if (!run.pack_round(first, end, team) || !run.multiply_round(first, end, team)) return false;
+    }
+    return true;
+}
+
+}  // namespace anygemm

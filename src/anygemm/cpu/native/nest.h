@@ -1,0 +1,56 @@
+// The one loop nest. Python chooses every size in it.
+#pragma once
+
+#include "epilogue.h"
+#include "pool.h"
+
+namespace anygemm {
+
+// The bytes of sums, and of gathered weights, that each thread keeps on its stack.
+constexpr Index sums_bytes = 64 << 10, gather_bytes = 16 << 10;
+
+// A rectangle of one product of the batch, small enough for its operands to fit the workspace.
+struct Piece {
+    std::int64_t a, b, out, c, bias;  // The byte offset of each matrix of that product.
+    std::int64_t row, rows, column, columns;
+};
+
+// How the kernel gets at b: in packed panels, in place, or through a small buffer of decoded lines.
+enum class Access { packed, in_place, gathered };
+
+struct Operand {
+    Matrix matrix;  // [lines, k]
+    bool flip;
+    std::int64_t sum_factor;  // What each line's sum is multiplied by and added to the results; see `Nest::scale`.
+    // Piece i is packed into slot i % slots, unless the slot holds those lines already. Line sums follow the panels.
+    Index offset, slots, slot_bytes, panel_bytes;
+};
+
+struct Call {
+    Byte *a, *b, *out, *c, *bias, *workspace;
+    std::complex<double> alpha, beta;
+};
+
+struct Nest {
+    Kernel kernel;
+    Operand a, b;
+    Epilogue epilogue;
+    Index k;
+    Access access;
+    bool across;          // The kernel is an "axpy".
+    Number weights;       // What gathered lines are decoded to.
+    Number sum;           // What the epilogue receives.
+    bool widens;          // The kernel's int32 sums move to int64 after each depth block.
+    // An integer result is scale * sum + constant + the two operands' line sums, each times its factor.
+    std::int64_t scale, constant;
+    Index block_rows, strip_columns;  // The sums that a thread holds at once.
+    Index depth_block;                // The numbers of K in one call of the kernel.
+    Index task_columns;               // The most in one task.
+    Index tasks_per_thread;
+    Index pieces_per_round;
+
+    // False if it was interrupted.
+    bool run(const Piece* pieces, Index count, const Call& call, Team& team) const;
+};
+
+}  // namespace anygemm

@@ -1,0 +1,168 @@
+#include "pack.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace anygemm {
+namespace {
+
+constexpr Index chunk_bytes = 1024;  // A multiple of every kernel's group.
+
+// Adds bytes to a line's sum, and flips them.
+void sum_and_flip(const PackTask& task, Byte* __restrict bytes, Index count, Index line) {
+    if (task.line_sums) {
+        const Byte bias = task.source.coding == Coding::uint8 ? 0 : 128;  // Unsigned sums vectorise best.
+        std::uint32_t sum = 0;
+        for (Index i = 0; i < count; ++i) sum += Byte(bytes[i] ^ bias);
+        task.line_sums[line] += sum - bias * count;
+    }
+    if (task.flip) {
+        for (Index i = 0; i < count; ++i) bytes[i] ^= 0x80;
+    }
+}
+
+// Moves groups of `Bytes` from `lines` buffers to their places in a panel.
+template <int Bytes>
+void interleave(const Byte (*__restrict buffers)[chunk_bytes], Index lines, Index groups, Byte* __restrict to, Index width) {
+    Index line = 0;
+    if constexpr (Bytes == 4) {
+        typedef std::uint32_t Four __attribute__((vector_size(16)));
+        for (; groups % 4 == 0 && line + 4 <= lines; line += 4) {
+            for (Index group = 0; group < groups; group += 4) {
+                Four in[4];
+                for (int i = 0; i < 4; ++i) std::memcpy(&in[i], buffers[line + i] + 4 * group, 16);
+                const Four a = {in[0][0], in[1][0], in[0][1], in[1][1]}, b = {in[2][0], in[3][0], in[2][1], in[3][1]};
+                const Four c = {in[0][2], in[1][2], in[0][3], in[1][3]}, d = {in[2][2], in[3][2], in[2][3], in[3][3]};
+                const Four out[4] = {{a[0], a[1], b[0], b[1]}, {a[2], a[3], b[2], b[3]}, {c[0], c[1], d[0], d[1]}, {c[2], c[3], d[2], d[3]}};
+                for (int i = 0; i < 4; ++i) std::memcpy(to + ((group + i) * width + line) * 4, &out[i], 16);
+            }
+        }
+    }
+    for (; line < lines; ++line) {
+        _Pragma("GCC unroll 4") for (Index group = 0; group < groups; ++group) {
+            std::memcpy(to + (group * width + line) * Bytes, buffers[line] + group * Bytes, Bytes);
+        }
+    }
+}
+
+auto interleaver(Index group_bytes) {
+    switch (group_bytes) {
+        case 1: return interleave<1>;
+        case 4: return interleave<4>;
+        case 8: return interleave<8>;
+        case 16: return interleave<16>;
+        case 64: return interleave<64>;
+        default: return interleave<128>;
+    }
+}
+
+// The source runs along K: read a piece of a few lines, and interleave them.
+void pack_along(const PanelShape& shape, const PackTask& task) {
+    constexpr Index together = 8;
+    const Index size = size_of(shape.number), filled = divide_up(task.k, elements_in(shape.number));
+    const Index chunk = chunk_bytes / size;
+    alignas(64) Byte buffers[together][chunk_bytes];
+
+    for (Index panel_line = 0; panel_line < task.lines; panel_line += shape.width) {
+        Byte* const panel = task.panels + panel_line / shape.width * shape.bytes();
+        if (shape.width == 1) {
+            read_numbers(shape.number, task.source, task.k, task.first_line + panel_line, 0, filled, panel);
+            std::memset(panel + filled * size, 0, (shape.depth - filled) * size);
+            continue;
+        }
+        for (Index first = 0; first < shape.depth; first += chunk) {
+            const Index padded = std::min(chunk, shape.depth - first);
+            for (Index lane = 0; lane < shape.width; lane += together) {
+                const Index lines = std::min(together, shape.width - lane);
+                for (Index i = 0; i < lines; ++i) {
+                    const Index line = panel_line + lane + i;
+                    const Index count = line < task.lines ? std::clamp<Index>(filled - first, 0, padded) : 0;
+                    if (count) {
+                        read_numbers(shape.number, task.source, task.k, task.first_line + line, first, count, buffers[i]);
+                        sum_and_flip(task, buffers[i], count, line);
+                    }
+                    std::memset(buffers[i] + count * size, 0, (padded - count) * size);
+                }
+                Byte* const to = panel + (first * shape.width + lane * shape.group) * size;
+                interleaver(shape.group * size)(buffers, lines, padded / shape.group, to, shape.width);
+            }
+        }
+    }
+}
+
+// The source runs across K: read `Run` rows of it, which are one word of each line.
+template <class T, int Run>
+void pack_across(const PanelShape& shape, const PackTask& task) {
+    constexpr Index prefetch_rows = 16;
+    const Matrix source = task.source.transposed();
+    const Index lines = task.lines, padded_lines = round_up(lines, shape.width), width = shape.width, group = shape.group;
+    T rows[Run][most_task_lines] = {}, words[most_task_lines][Run];
+
+    for (Index k = 0; k < shape.depth; k += Run) {
+        for (int i = 0; i < Run; ++i) {
+            if (k + i >= task.k) {
+                std::fill_n(rows[i], lines, T{});
+                continue;
+            }
+            if (source.packing == Packing::none) {
+                const Byte* const ahead = source.data + (k + i + prefetch_rows) * source.row_stride + task.first_line * source.column_stride;
+                __builtin_prefetch(ahead);
+                __builtin_prefetch(ahead + (lines - 1) * source.column_stride);
+            }
+            read_row(source, k + i, task.first_line, lines, rows[i]);
+        }
+        if constexpr (std::is_same_v<T, Byte>) {
+            if (std::int64_t* const __restrict sums = task.line_sums) {
+                const Byte bias = source.coding == Coding::uint8 ? 0 : 128;
+                for (Index line = 0; line < lines; ++line) {
+                    std::int16_t sum = -Run * bias;
+                    for (int i = 0; i < Run; ++i) sum += Byte(rows[i][line] ^ bias);
+                    sums[line] += sum;
+                }
+            }
+            for (int i = 0; task.flip && i < Run && k + i < task.k; ++i) {
+                for (Index line = 0; line < lines; ++line) rows[i][line] ^= 0x80;
+            }
+        }
+        for (Index line = 0; line < padded_lines; ++line) {
+            for (int i = 0; i < Run; ++i) words[line][i] = rows[i][line];
+        }
+        Byte* to = task.panels + (k / group * group * width + k % group) * sizeof(T);
+        for (Index first = 0; first < padded_lines; first += width, to += shape.bytes()) {
+            if (group == Run) {
+                std::memcpy(to, words[first], width * sizeof words[0]);
+            } else {
+                for (Index line = 0; line < width; ++line) std::memcpy(to + line * group * sizeof(T), words[first + line], sizeof words[0]);
+            }
+        }
+    }
+}
+
+bool runs_across(const PanelShape& shape, const PackTask& task) {
+    return elements_in(shape.number) == 1 && task.lines >= 8 && std::abs(task.source.row_stride) < std::abs(task.source.column_stride);
+}
+
+}  // namespace
+
+void read_numbers(Number number, const Matrix& source, Index k, Index line, Index first, Index count, void* numbers) {
+    Byte* const bytes = static_cast<Byte*>(numbers);
+    if (number == Number::bits) return read_bits(source, line, 8 * first, std::min(8 * count, k - 8 * first), bytes);
+    if (number == Number::nibbles) {  // Only packing asks for these, a chunk at a time.
+        Byte packed[chunk_bytes / 2];
+        read_bits(source, line, 4 * first, std::min(4 * count, k - 4 * first), packed);
+        for (Index i = 0; i < count / 2; ++i) bytes[2 * i] = packed[i] & 15, bytes[2 * i + 1] = packed[i] >> 4;
+        if (count % 2) bytes[count - 1] = packed[count / 2] & 15;
+        return;
+    }
+    with_operand_type(number, [&](auto zero) { read_row(source, line, first, count, static_cast<decltype(zero)*>(numbers)); });
+}
+
+void pack(const PanelShape& shape, const PackTask& task) {
+    if (task.line_sums) std::fill_n(task.line_sums, task.lines, 0);
+    if (!runs_across(shape, task)) return pack_along(shape, task);
+    with_operand_type(shape.number, [&](auto zero) {
+        pack_across<decltype(zero), (sizeof zero < 4 ? 4 / sizeof zero : 1)>(shape, task);
+    });
+}
+
+}  // namespace anygemm

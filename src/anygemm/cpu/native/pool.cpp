@@ -1,0 +1,150 @@
+#include "pool.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+
+namespace anygemm {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto spin_time = 100us;  // Longer than the gap between two calls in a loop, in which sleep would be costly.
+constexpr auto poll_interval = 50ms;
+constexpr std::size_t stack_bytes = 1 << 20;  // Tasks keep tiles on the stack, and some systems' default is small.
+
+struct Job {
+    void (*call)(const void*, Index);
+    const void* closure;
+    Index count;
+    std::atomic<Index> next{0};
+
+    bool run_one() {
+        const Index index = next++;
+        if (index < count) call(closure, index);
+        return index < count;
+    }
+};
+
+template <class Condition>
+bool spin_until(const Condition& condition) {
+    const auto deadline = std::chrono::steady_clock::now() + spin_time;
+    while (!condition()) {
+        if (std::chrono::steady_clock::now() > deadline) return false;
+#if defined(__x86_64__)
+        __builtin_ia32_pause();
+#endif
+    }
+    return true;
+}
+
+// One caller has the workers at a time; any other works alone. A caller never waits for a worker to wake, only for
+// those that have joined its job, so a busy machine costs speed but cannot stall it.
+class Pool {
+public:
+    bool try_start(Job& job, int helpers) {
+        if (taken_.exchange(true)) return false;
+        while (workers_ < helpers && spawn()) ++workers_;
+        seats_ = helpers;
+        job_ = &job;
+        ++generation_;
+        const int sleepers = sleepers_, missing = helpers - (workers_ - sleepers);
+        if (missing > 0) {
+            { const std::lock_guard lock(mutex_); }  // A worker that has just found no job is now waiting.
+            if (missing >= sleepers) work_.notify_all();
+            else for (int i = 0; i < missing; ++i) work_.notify_one();
+        }
+        return true;
+    }
+
+    void finish() {
+        job_ = nullptr;
+        const auto all_left = [this] { return inside_ == 0; };
+        if (!spin_until(all_left)) {
+            std::unique_lock lock(mutex_);
+            caller_sleeps_ = true;
+            done_.wait(lock, all_left);
+            caller_sleeps_ = false;
+        }
+        taken_ = false;
+    }
+
+private:
+    bool spawn() {
+        pthread_attr_t attributes;
+        pthread_attr_init(&attributes);
+        pthread_attr_setstacksize(&attributes, stack_bytes);
+        pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+        pthread_t thread;
+        const int error = pthread_create(&thread, &attributes, [](void* pool) { return static_cast<Pool*>(pool)->serve(); }, this);
+        pthread_attr_destroy(&attributes);
+        return error == 0;
+    }
+
+    void* serve() {
+        std::uint64_t seen = 0;
+        const auto has_news = [&] { return generation_ != seen; };
+        for (bool needed = true;;) {
+            if (!needed || !spin_until(has_news)) {
+                std::unique_lock lock(mutex_);
+                ++sleepers_;
+                work_.wait(lock, has_news);
+                --sleepers_;
+            }
+            seen = generation_;
+            ++inside_;  // Before the job is read: `finish` withdraws it first and counts second.
+            Job* const job = job_;
+            needed = !job || seats_-- > 0;
+            while (job && needed && job->run_one()) {}
+            if (--inside_ == 0 && caller_sleeps_) {
+                const std::lock_guard lock(mutex_);
+                done_.notify_one();
+            }
+        }
+        return nullptr;
+    }
+
+    std::atomic<bool> taken_{false}, caller_sleeps_{false};
+    std::atomic<Job*> job_{nullptr};
+    std::atomic<std::uint64_t> generation_{0};
+    std::atomic<int> seats_{0}, inside_{0}, sleepers_{0};
+    int workers_ = 0;
+    std::mutex mutex_;
+    std::condition_variable work_, done_;
+};
+
+// Never destroyed: workers may outlive static destructors. A forked child has none of them, so it starts afresh.
+Pool* pool = new Pool;
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+
+}  // namespace
+
+bool Team::should_stop() {
+    if (!interrupted_ || Clock::now() - last_asked_ < poll_interval) return false;
+    const bool stop = interrupted_();
+    last_asked_ = Clock::now();
+    return stop;
+}
+
+bool Team::run(Index count, void (*call)(const void*, Index), const void* closure) {
+    Job job{call, closure, count};
+    Pool& workers = *pool;
+    const int helpers = int(std::min<Index>(size_, count)) - 1;
+    const bool shared = helpers > 0 && workers.try_start(job, helpers);
+    bool stopped = false;
+    try {
+        while (!stopped && job.run_one()) stopped = should_stop();
+    } catch (...) {  // An exiting interpreter unwinds a daemon thread that asks for the GIL; the job is on its stack.
+        job.next = count;
+        if (shared) workers.finish();
+        throw;
+    }
+    if (stopped) job.next = count;
+    if (shared) workers.finish();
+    return !stopped;
+}
+
+}  // namespace anygemm

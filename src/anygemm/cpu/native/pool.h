@@ -1,0 +1,35 @@
+// The worker threads.
+#pragma once
+
+#include <chrono>
+
+#include "kernel.h"
+
+namespace anygemm {
+
+// The threads that one call may use. It lives on the calling thread, which also works.
+class Team {
+public:
+    // Between its tasks, the calling thread asks `interrupted` every few hundredths of a second.
+    Team(int size, bool (*interrupted)()) : size_(size), interrupted_(interrupted) {}
+
+    int size() const { return size_; }
+
+    // Runs task(0) to task(count - 1), in any order and on any thread. False if it was interrupted.
+    template <class Task>
+    [[nodiscard]] bool for_each(Index count, const Task& task) {
+        return run(count, [](const void* closure, Index index) { (*static_cast<const Task*>(closure))(index); }, &task);
+    }
+
+private:
+    using Clock = std::chrono::steady_clock;
+
+    bool run(Index count, void (*call)(const void*, Index), const void* closure);
+    bool should_stop();
+
+    int size_;
+    bool (*interrupted_)();
+    Clock::time_point last_asked_ = Clock::now();
+};
+
+}  // namespace anygemm

@@ -1,0 +1,275 @@
+"""The route through the native loop nest: its kernel, its blocks and its workspace."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from anygemm.contract.descriptor import GemmDescriptor
+from anygemm.contract.layout import Layout
+from anygemm.contract.program import WORKSPACE_ALIGNMENT, Geometry, Pointers, Runner
+from anygemm.cpu import matrices
+from anygemm.cpu.arithmetic import arithmetic, product_name
+from anygemm.cpu.kernels import Found, find_kernel, native
+from anygemm.cpu.route import COLUMN, COLUMNS, ROW, ROWS, Pieces, Summary, cut, even_part, round_up
+from anygemm.cpu.settings import get_num_threads
+from anygemm.formats.table import Format
+
+# The most of one operand that is packed at a time. Allocators map anything over 32 MiB afresh for every call.
+PIECE_BYTES = 15 << 20
+_ROUND_BYTES = 8 << 20  # Small products of a batch are packed together, up to this.
+_CACHE_LINE = 64
+_COLUMN_STEP = 64  # As in native/nest.cpp.
+_TASK_BYTE_PRODUCTS = 1 << 30  # Some hundredths of a second, so that Ctrl-C is prompt.
+_CYCLES_PER_THREAD = 40_000  # Less work than this does not repay a thread.
+_EXACT_DEPTH = 1 << 15  # So many products of two bytes fit int32.
+_NIBBLE_ROUND = 63  # The table kernel for bits unpacks its counts after so many nibbles.
+_SHORT_LINE_BYTES = 512
+
+_SAME_BITS = {Format.tf32: Format.float32, Format.uint64: Format.int64}
+_TRANSPOSED_FIELDS = [1, 0, 2, 3, 4, COLUMN, COLUMNS, ROW, ROWS]
+
+
+class _Caches(NamedTuple):
+    """The bytes of b that a kernel keeps in the first-level cache, and of a in the second."""
+
+    first: int
+    second: int
+
+
+_CACHES = {"amx": _Caches(32 << 10, 512 << 10), "avx512": _Caches(24 << 10, 512 << 10)}
+_SMALL_CACHES = _Caches(16 << 10, 256 << 10)
+
+
+class _Slots(NamedTuple):
+    """An operand's part of the workspace."""
+
+    copies: int
+    panel_bytes: int
+    slot_bytes: int
+
+
+class _Reading(NamedTuple):
+    """A kernel, and how it gets at b."""
+
+    found: Found
+    access: native.Access = native.Access.packed
+    across: bool = False
+    weights: native.Number = native.Number.byte
+
+
+class NestRoute:
+    """Packs operands and runs a micro-kernel over them, with the epilogue fused.
+
+    With `streams`, only the few rows of `a` are converted, and `b` is read once where it lies.
+    With `transposed`, it computes `b.T @ a.T`, so that a few columns count as a few rows.
+    """
+
+    def __init__(
+        self, descriptor: GemmDescriptor, instruction_set: str, *, streams: bool = False, transposed: bool = False
+    ) -> None:
+        self._descriptor, self._transposed = descriptor, transposed
+        self._problem = problem = _transpose(descriptor) if transposed else descriptor
+        if streams:
+            self._reading = _streaming(problem, instruction_set)
+        else:
+            self._reading = _Reading(find_kernel(instruction_set, f"tile {product_name(problem)}"))
+        self._kernel = kernel = self._reading.found.kernel
+        self._arithmetic = arithmetic(problem, kernel)
+        self._sum = native.Number[self._arithmetic.accumulator]
+        self._depth = round_up(-(-problem.k // native.elements_in(kernel.number)), kernel.depth_step)
+        self._line_bytes = self._depth * native.size_of(kernel.number)
+
+        most_lines = PIECE_BYTES // max(self._line_bytes, 1)
+        self._piece_rows = even_part(problem.m, most_lines, kernel.rows)
+        self._piece_columns = problem.n if streams else even_part(problem.n, most_lines, _COLUMN_STEP)
+        self._pieces_per_round, self._a, self._b = self._lay_out_workspace(streams)
+        self._block_rows, self._strip_columns, self._depth_block = (
+            self._stream_blocks() if streams else self._tile_blocks()
+        )
+        self.summary = self._summarise(streams)
+
+    def bind(self, geometry: Geometry) -> Callable[[Pieces], Runner]:
+        """Fix the strides."""
+        nest, transposed, line_bytes = self._nest(geometry), self._transposed, self._line_bytes
+        a, b = (1, 0) if transposed else (0, 1)
+
+        def prepare(products: Pieces) -> Runner:
+            products = products[:, _TRANSPOSED_FIELDS] if transposed else products
+            pieces = cut(products, self._piece_rows, self._piece_columns).tobytes()
+            rows, columns = products[:, ROWS].astype(float), products[:, COLUMNS]
+            cycles = rows @ columns * (line_bytes / 32 + 0.5) + (rows + columns).sum() * line_bytes / 8
+            useful_threads = int(cycles // _CYCLES_PER_THREAD) + 1
+
+            def run(pointers: Pointers, alpha: complex, beta: complex, stream: int) -> None:
+                threads = min(useful_threads, get_num_threads())
+                out, c, bias, _, workspace = pointers[2:]
+                nest.run(pieces, pointers[a], pointers[b], out, c, bias, workspace, alpha, beta, threads)
+
+            return run
+
+        return prepare
+
+    def _lay_out_workspace(self, streams: bool) -> tuple[int, _Slots, _Slots]:
+        problem, kernel, terms = self._problem, self._kernel, self._arithmetic
+
+        def slot(lines: int, has_sums: bool) -> _Slots:
+            panel_bytes = round_up(lines * self._line_bytes, _CACHE_LINE)
+            return _Slots(1, panel_bytes, panel_bytes + has_sums * round_up(8 * lines, _CACHE_LINE))
+
+        a = slot(self._piece_rows, terms.a_factor != 0)
+        b = slot(round_up(min(self._piece_columns, problem.n), kernel.columns), terms.b_factor != 0)
+        b = _Slots(0, 0, 0) if streams else b
+        if problem.grouped or self._piece_rows < problem.m or self._piece_columns < problem.n:
+            return 1, a, b
+
+        # An operand that the whole batch shares has one slot; no other has more slots than it has matrices.
+        a_count, b_count = (math.prod(each.distinct(problem.batch)) for each in (problem.a_layout, problem.b_layout))
+        varying = [(count, slots) for count, slots in ((a_count, a), (b_count, b)) if count > 1 and slots.copies]
+        affordable = _ROUND_BYTES // max(sum(slots.slot_bytes for _, slots in varying), 1)
+        together = max(min(math.prod(problem.batch), affordable, *(count for count, _ in varying)), 1)
+        a = a._replace(copies=together if a_count > 1 else 1)
+        return together, a, b._replace(copies=b.copies * (together if b_count > 1 else 1))
+
+    def _tile_blocks(self) -> tuple[int, int, int]:
+        kernel, caches = self._kernel, _CACHES.get(self._reading.found.instruction_set, _SMALL_CACHES)
+        # With short lines, storing the result dominates, and long rows store fastest.
+        most_rows = 32 if self._line_bytes <= _SHORT_LINE_BYTES else max(caches.second // self._line_bytes, 48)
+        rows = even_part(self._piece_rows, min(most_rows, self._most_sums // _COLUMN_STEP), kernel.rows)
+        most_depth = caches.first // (kernel.columns * native.size_of(kernel.number))
+        if kernel.number is native.Number.nibbles:
+            depth = even_part(self._depth, most_depth * 3 // 2, _NIBBLE_ROUND)
+        else:
+            depth = even_part(self._depth, most_depth, kernel.depth_step)
+        return rows, self._most_sums // rows // _COLUMN_STEP * _COLUMN_STEP, depth
+
+    def _stream_blocks(self) -> tuple[int, int, int]:
+        reading, rows = self._reading, self._piece_rows
+        columns = self._most_sums // rows // _COLUMN_STEP * _COLUMN_STEP
+        depth = _EXACT_DEPTH if self._arithmetic.widens else max(self._depth, 1)
+        if reading.access is native.Access.gathered:  # Kernels take four lines at a time.
+            line = native.GATHER_BYTES // 4 // native.size_of(reading.weights)
+            columns, depth = (min(columns, line), depth) if reading.across else (columns, min(depth, line))
+        return rows, columns, depth
+
+    @property
+    def _most_sums(self) -> int:
+        return native.SUMS_BYTES // (native.size_of(self._sum) + 4 * self._arithmetic.widens)
+
+    def _nest(self, geometry: Geometry) -> native.Nest:
+        reading, terms, signs = self._reading, self._arithmetic, self._problem.bit_op == "sign"
+        a, b = (geometry.b.mT, geometry.a) if self._transposed else (geometry.a, geometry.b.mT)
+        # An operand is flipped exactly where the other's line sums are needed.
+        a_operand, b_operand = (
+            native.Operand(
+                matrix=matrices.matrix(storage, signs=signs),
+                flip=other_factor != 0,
+                sum_factor=factor,
+                offset=offset,
+                slots=slots.copies,
+                slot_bytes=slots.slot_bytes,
+                panel_bytes=slots.panel_bytes,
+            )
+            for storage, slots, offset, factor, other_factor in (
+                (a, self._a, 0, terms.a_factor, terms.b_factor),
+                (b, self._b, self._a.copies * self._a.slot_bytes, terms.b_factor, terms.a_factor),
+            )
+        )
+        task_columns = _TASK_BYTE_PRODUCTS // (self._block_rows * max(self._line_bytes, _CACHE_LINE))
+        return native.Nest(
+            kernel=self._kernel,
+            a=a_operand,
+            b=b_operand,
+            epilogue=matrices.epilogue(self._descriptor, geometry, transposed=self._transposed),
+            k=self._problem.k,
+            access=reading.access,
+            across=reading.across,
+            weights=reading.weights,
+            sum=self._sum,
+            widens=terms.widens,
+            scale=terms.scale,
+            constant=terms.constant,
+            block_rows=self._block_rows,
+            strip_columns=self._strip_columns,
+            depth_block=self._depth_block,
+            task_columns=round_up(task_columns + 1, _COLUMN_STEP),
+            tasks_per_thread=1 if reading.across else 4,  # Long runs of each row of b matter more than balance.
+            pieces_per_round=self._pieces_per_round,
+        )
+
+    def _summarise(self, streams: bool) -> Summary:
+        found, kernel, terms = self._reading.found, self._kernel, self._arithmetic
+        a, b = "ba" if self._transposed else "ab"
+        packed_bytes = sum(slots.copies * slots.slot_bytes for slots in (self._a, self._b))
+        if streams:
+            where = "in registers" if self._reading.access is native.Access.in_place else "through a small buffer"
+            notes = [f"{a} is narrow, so {b} is read once and decoded {where}"]
+        else:
+            notes = [f"blocks of {self._block_rows} x {self._strip_columns} sums, {self._depth_block} deep"]
+        if terms.a_factor or terms.b_factor:
+            notes.append("bytes are shifted by 128 to suit the instruction, and line sums correct the result")
+        if terms.widens:
+            notes.append("K can overflow int32, so partial sums move to int64")
+        return Summary(
+            architecture=found.instruction_set,
+            kernel=found.name if streams else f"{found.name} {kernel.rows}x{kernel.columns}",
+            instruction=kernel.instruction,
+            passes=tuple(f"pack {name} as {kernel.number.name}" for name in (a if streams else a + b)),
+            math_precision=terms.math_precision,
+            accumulator=terms.accumulator,
+            bit_stable=terms.accumulator.is_integer or not streams,
+            workspace_size=packed_bytes and packed_bytes + _CACHE_LINE - WORKSPACE_ALIGNMENT,
+            notes=tuple(notes),
+        )
+
+
+def _streaming(problem: GemmDescriptor, instruction_set: str) -> _Reading:
+    """The kernel that decodes b's own format if there is one, else one for the numbers that b is gathered into."""
+    product, format, layout = product_name(problem), problem.b_format, problem.b_layout
+    bits = product in ("xor", "and")
+    across = not bits and problem.n >= 16 and (layout.order == "row" or layout.packed_axis == -1)
+    if bits:
+        gathered, weights = "bin", native.Number.bits
+    elif product == "int8":
+        gathered, weights = "uint8" if format is Format.uint8 else "int8", native.Number.byte
+    else:
+        gathered, weights = product, native.Number["uint64" if product == "int64" else product]
+
+    readable = (
+        layout.order == ("row" if across else "column")
+        and (layout.packed_axis is not None) == format.is_packed
+        and (not bits or (layout.bitorder == "little" and problem.k % 8 == 0))
+    )
+    own, fallback = (
+        f"{'axpy' if across else 'dot'} {product} {each}" for each in (_SAME_BITS.get(format, format), gathered)
+    )
+    found = find_kernel(instruction_set, *([own] if readable else []), fallback)
+    return _Reading(
+        found, native.Access.in_place if readable and found.name == own else native.Access.gathered, across, weights
+    )
+
+
+def _transpose(descriptor: GemmDescriptor) -> GemmDescriptor:
+    """The sum of `b.T @ a.T`, without the result or the epilogue."""
+
+    def turned(layout: Layout) -> Layout:
+        axis = None if layout.packed_axis is None else -3 - layout.packed_axis
+        if layout.order == "strided":
+            return Layout("strided", layout.alignment, axis, layout.bitorder, layout.broadcast)
+        return Layout(
+            "column" if layout.order == "row" else "row", layout.alignment, axis, layout.bitorder, layout.broadcast
+        )
+
+    return GemmDescriptor(
+        descriptor.n,
+        descriptor.m,
+        descriptor.k,
+        descriptor.b_format,
+        descriptor.a_format,
+        a_layout=turned(descriptor.b_layout),
+        b_layout=turned(descriptor.a_layout),
+        batch=descriptor.batch,
+        grouped=descriptor.grouped,
+        bit_op=descriptor.bit_op,
+    )
