@@ -7,11 +7,13 @@ import sys
 import numpy as np
 import pytest
 
+from anygemm.arrays.library import HOST
 from anygemm.cli import main
 from anygemm.cli.bench import cases, cpu_peers
 from anygemm.cli.bench.cases import CASES, Case, select_cases
 from anygemm.cli.bench.check import Samples, WrongResult, group_ends
 from anygemm.cli.bench.cpu import CpuBench
+from anygemm.cli.bench.precompile import plan_case
 from anygemm.cli.bench.report import as_record
 from anygemm.cli.bench.row import Row
 from anygemm.cli.bench.timing import ROUNDS, Timer, Timing, compare
@@ -115,8 +117,15 @@ def test_the_gpu_cases_operands_and_calls_are_right_on_the_cpu(case):
         result = contender.bind(contender.a.clone(), contender.b.clone())()
         operands.samples.check(result, contender.format)
         assert contender.b.stride(-1 if case.row_major_b else -2) == 1
-    assert operands.sku().formats == (case.format, case.format, operands.out_format)
-    assert Format(result.dtype) is operands.out_format
+    assert operands.sku().formats == (case.format, case.format, case.gpu_result)
+    assert Format(result.dtype) is case.gpu_result
+    assert plan_case(case, HOST)[0].sku == operands.sku()
+
+
+@pytest.mark.parametrize("case", CASES["cuda"], ids=lambda case: case.name)
+def test_every_gpu_case_has_a_plan_on_hopper(case):
+    plan, _ = plan_case(case, "sm_90")
+    assert (plan.sku.backend, plan.descriptor.k, plan.descriptor.grouped) == ("cuda", case.k, bool(case.groups))
 
 
 @pytest.mark.gpu

@@ -44,6 +44,25 @@ class Case:
         return self.preference is not None and self.preference.fast_accumulate
 
     @property
+    def a_rows(self) -> tuple[int, ...]:
+        """The shape of `a`, less K."""
+        return (self.batch, self.m) if self.batch > 1 else (self.m,)
+
+    @property
+    def w_rows(self) -> tuple[int, ...]:
+        """The shape of `w`, less K."""
+        return (self.groups, self.n) if self.groups else (*self.a_rows[:-1], self.n)
+
+    @property
+    def gpu_result(self) -> Format:
+        """The format that PyTorch's product has, and so ours."""
+        if self.format.is_integer:
+            return Format.int32
+        if self.format is Format.tf32:
+            return Format.float32
+        return Format.bfloat16 if self.format.bits <= 8 else self.format
+
+    @property
     def operations(self) -> int:
         """Multiplications plus additions."""
         return 2 * self.batch * self.m * self.n * self.k

@@ -82,7 +82,7 @@ class GpuBench:
             row.timing = compare(ours, peer, _HOST_BURST_SECONDS if case.host_time else _BURST_SECONDS)
         if case.format in self._rates and not case.host_time:
             compute_seconds = case.operations / (self._rates[case.format] * 1e12)
-            row.limit_seconds = max(compute_seconds, case.traffic_bytes(operands.out_format) / self._bandwidth)
+            row.limit_seconds = max(compute_seconds, case.traffic_bytes(case.gpu_result) / self._bandwidth)
 
     def _timer(self, case: Case, contender: Contender, samples: Samples) -> Timer:
         a, b = contender.a, contender.b

@@ -13,6 +13,7 @@ from anygemm import cuda
 from anygemm.cli.bench.cases import Case, Device
 from anygemm.cli.bench.check import SAMPLES
 from anygemm.cli.bench.cpu import CpuBench
+from anygemm.cli.bench.precompile import precompile
 from anygemm.cli.bench.report import as_progress, as_record, as_table
 from anygemm.cli.bench.row import Row, summarize
 from anygemm.cli.bench.timing import ROUNDS
@@ -43,7 +44,7 @@ class Bench(Protocol):
 
 def run_bench(device: Device, cases: Sequence[Case], json_path: Path | None) -> bool:
     """Print the table, write the JSON, and return whether every case ran and was right."""
-    bench = _gpu_bench() if device == "cuda" else CpuBench()
+    bench = _gpu_bench(cases) if device == "cuda" else CpuBench()
     machine, method = bench.machine(), f"{_METHOD} {bench.method}"
     versions = {"python": platform.python_version(), **versions_of("numpy", *bench.packages)}
     rows = [Row(case) for case in cases]
@@ -70,10 +71,13 @@ def run_bench(device: Device, cases: Sequence[Case], json_path: Path | None) -> 
     return not any(row.error for row in rows)
 
 
-def _gpu_bench() -> Bench:
+def _gpu_bench(cases: Sequence[Case]) -> Bench:
     cuda.device_count()  # Its error names a missing driver or extra, which matters more than a missing peer.
     if util.find_spec("torch") is None:
         raise DeviceError("the GPU benchmark needs PyTorch for its peers and its graphs; run `pip install torch`")
     from anygemm.cli.bench.gpu import GpuBench
 
-    return GpuBench()
+    bench = GpuBench()
+    print(f"Compiling the kernels of {len(cases)} cases", file=sys.stderr)
+    precompile(cases, 0)
+    return bench

@@ -31,11 +31,9 @@ class TorchOperands:
     def __init__(self, case: Case, device: str) -> None:
         self._case, self._device = case, device
         self._generator = torch.Generator(device).manual_seed(0)
-        batch = (case.batch,) if case.batch > 1 else ()
-        self._a, self._a_values = self._random(*batch, case.m)
-        self._w, self._w_values = self._random(*((case.groups,) if case.groups else batch), case.n)
+        self._a, self._a_values = self._random(case.a_rows)
+        self._w, self._w_values = self._random(case.w_rows)
         self._offsets = torch.tensor(group_ends(case), dtype=torch.int32, device=device)
-        self.out_format = _result_format(case.format)
         self.samples = Samples(case, self._a_values, self._w_values, torch.Tensor.double)
 
     def ours(self) -> Contender:
@@ -76,7 +74,7 @@ class TorchOperands:
     def _options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"preference": self._case.preference} if self._case.preference else {}
         if self._case.format in (Format.e4m3, Format.e2m1):
-            options["out_format"] = self.out_format
+            options["out_format"] = self._case.gpu_result
         return options
 
     def _as_b(self, w: Any) -> Any:
@@ -88,7 +86,7 @@ class TorchOperands:
             return ag.view(a, format), ag.view(b.mT, format).mT
         return a, b
 
-    def _random(self, *rows: int) -> tuple[Any, Any]:
+    def _random(self, rows: tuple[int, ...]) -> tuple[Any, Any]:
         """Random rows as they are stored, and their values in a type that PyTorch can index and convert."""
         format, k = self._case.format, self._case.k
         source = {"generator": self._generator, "device": self._device}
@@ -111,9 +109,3 @@ class TorchOperands:
 
 def _dtype(format: Format) -> Any:
     return getattr(torch, format.dtype_name or "float32")
-
-
-def _result_format(format: Format) -> Format:
-    if format.is_integer:
-        return Format.int32
-    return Format.bfloat16 if format.bits <= 8 else Format(_dtype(format))

@@ -1,0 +1,31 @@
+"""Compiles the GPU cases' kernels on every core. One after another, they would take longer than the timing does."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from anygemm.cli.bench.cases import Case
+from anygemm.contract.descriptor import Epilogue
+from anygemm.contract.program import Geometry, Runner
+from anygemm.devices import Device
+from anygemm.formats.storage import Storage
+from anygemm.formats.table import Format
+from anygemm.planning import GemmPlan, plan_arrays
+
+
+def precompile(cases: Sequence[Case], device: int) -> None:
+    """Fill the kernel cache, launching nothing. A case that fails here fails again, and is reported, in its turn."""
+    with ThreadPoolExecutor() as pool:
+        for case in cases:
+            pool.submit(lambda case: plan_case(case, device)[1](), case)
+
+
+def plan_case(case: Case, device: Device) -> tuple[GemmPlan, Callable[[], Runner]]:
+    """The plan of a case, from its shapes alone, and the function that compiles it."""
+    a = Storage.dense(case.format, (*case.a_rows, case.k))
+    b = Storage.dense(case.format, (*case.w_rows, case.k)).mT
+    if case.row_major_b:
+        b = Storage.dense(case.format, b.shape)
+    out = Storage.dense(case.gpu_result, (*case.a_rows, case.n))
+    offsets = Storage.dense(Format.int32, (case.groups,)) if case.groups else None
+    aligned = (0,) * len(Geometry._fields)
+    return plan_arrays(Geometry(a, b, out, None, None, offsets), aligned, Epilogue(), None, device, case.preference)
