@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -158,6 +159,17 @@ def test_a_cpu_peer_computes_every_element(name, module, dtype, m, threads):
     peer.call()
     expected = np.bitwise_count(a[:, None] ^ w).sum(-1) if dtype is np.uint8 else a.astype(int) @ w.T
     np.testing.assert_array_equal(peer.read(), expected)
+
+
+def test_onnxruntimes_call_keeps_the_result_that_it_writes_alive():
+    pytest.importorskip("onnxruntime")
+    ones = np.ones((3, 8), np.int8)
+    call, read = cpu_peers.PEERS["onnxruntime u8u8"](ones, ones, 1)
+    result = weakref.ref(read())
+    del read
+    assert result() is not None
+    call()
+    assert (result() == 8).all()
 
 
 @pytest.fixture

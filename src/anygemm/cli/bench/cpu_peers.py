@@ -79,7 +79,12 @@ def _onnxruntime(a: Array, w: Array, threads: int, *, signed_weights: bool) -> P
     binding = session.io_binding()
     binding.bind_cpu_input("a", a)
     binding.bind_output("out", "cpu", 0, np.int32, out.shape, out.ctypes.data)
-    return Peer(partial(session.run_with_iobinding, binding), lambda: out)
+
+    def run() -> Array:
+        session.run_with_iobinding(binding)
+        return out  # The binding holds only its address, so the call must keep it alive.
+
+    return Peer(run, lambda: out)
 
 
 def _split(count: int, parts: int) -> list[slice]:
