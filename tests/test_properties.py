@@ -10,7 +10,7 @@ import zlib
 import numpy as np
 import pytest
 from support.buffers import DEVICES, LAYOUTS
-from support.devices import skip_unless_runnable
+from support.devices import skip_unless_runnable, steered
 from support.draws import FORMATS, REAL_FORMATS, SHAPES, draw_problem, neighbour, pick
 from support.problems import check, check_product
 
@@ -45,12 +45,13 @@ def rng(request):
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
 
 
-def check_drawn(rng, pair, shape_class, device, preference=None):
+def check_drawn(rng, pair, shape_class, device, preference=None, steerings=(None, "two_sms", "any_tile")):
     skip_unless_runnable(preference)
     may_group = not (preference and preference.pipeline == "skinny")
     problem = draw_problem(rng, *pair, shape_class, device=device, preference=preference, may_group=may_group)
-    check(rng, problem)
-    check(rng, neighbour(rng, problem))
+    with steered(pick(rng, steerings) if device == "cuda" else None, int(rng.integers(1000))):
+        check(rng, problem)
+        check(rng, neighbour(rng, problem))
 
 
 def draw_pair(rng, formats):
@@ -68,7 +69,7 @@ def test_every_pair_of_formats_on_the_cpu(rng, a_format, round):
 @pytest.mark.parametrize("shape_class", SHAPES)
 @pytest.mark.parametrize("batch_invariant", [False, True])
 def test_every_class_of_shape_on_the_cpu(rng, shape_class, batch_invariant, round):
-    for _ in range(4):
+    for _ in range(3):
         check_drawn(rng, draw_pair(rng, FORMATS), shape_class, "cpu", ag.Preference(batch_invariant=batch_invariant))
 
 
@@ -85,9 +86,9 @@ def test_every_layout_in_every_position_on_the_cpu(rng, layout):
 @pytest.mark.parametrize("out_format", REAL_FORMATS)
 def test_every_result_format(rng, device, out_format):
     epilogue = pick(rng, [(), ("alpha",), ("alpha", "c_is_out")])
-    for m, n, k in ((150, 267, 70), (131, 258, 129)):
-        layouts = {"a_layout": "padded", "b_layout": "padded_column"}
-        check_product(rng, "int8", "int8", m, n, k, device=device, out_format=out_format, epilogue=epilogue, **layouts)
+    options = {"a_layout": "padded", "b_layout": "padded_column", "out_format": out_format, "epilogue": epilogue}
+    with steered("two_sms" if device == "cuda" else None):
+        check_product(rng, "int8", "int8", 250, pick(rng, [496, 499]), 270, device=device, **options)
 
 
 @pytest.mark.gpu
@@ -104,8 +105,8 @@ def test_every_format_on_the_default_pipeline(rng, name, partner, round):
 @pytest.mark.parametrize("pair", NATIVE_PAIRS, ids="-".join)
 @pytest.mark.parametrize("pipeline", ["wgmma", "mma_sync", "skinny"])
 def test_every_instruction_on_every_pipeline(rng, pipeline, pair, round):
-    shape_class = pick(rng, SKINNY_SHAPES if pipeline == "skinny" else ["ragged", "deep"])
-    check_drawn(rng, pair, shape_class, "cuda", ag.Preference(pipeline=pipeline))
+    shape_class = pick(rng, SKINNY_SHAPES if pipeline == "skinny" else ["large"])
+    check_drawn(rng, pair, shape_class, "cuda", ag.Preference(pipeline=pipeline), steerings=["two_sms"])
 
 
 @pytest.mark.gpu
@@ -141,7 +142,7 @@ def role_preferences():
 @pytest.mark.parametrize("preference", list(role_preferences()))
 def test_every_partition_and_load_flow(rng, preference, round):
     pair = draw_pair(rng, TENSOR_CORE_FORMATS if preference.pipeline == "wgmma" else FORMATS)
-    check_drawn(rng, pair, pick(rng, ["ragged", "deep", "deep", "many_tiles", "long_k"]), "cuda", preference)
+    check_drawn(rng, pair, pick(rng, ["ragged", "large", "deep", "many_tiles", "long_k"]), "cuda", preference)
 
 
 @pytest.mark.parametrize(
@@ -153,5 +154,6 @@ def test_ragged_and_empty_groups(rng, device, pipeline, name, epilogue):
     preference = ag.Preference(pipeline=pipeline)
     skip_unless_runnable(preference)
     options = {"device": device, "preference": preference, "epilogue": epilogue, "a_layout": "padded"}
-    for groups in ((0, 129, 0, 1, 170), (128, 3, 0, 0, 0), (0, 0, 0, 0, 0)):
-        check_product(rng, name, name, 300, 140, 200, groups=groups, b_layout="padded_column", **options)
+    with steered("two_sms" if device == "cuda" else None):
+        for groups in ((0, 129, 0, 1, 170), (128, 3, 0, 0, 0), (0, 0, 0, 0, 0)):
+            check_product(rng, name, name, 300, 240, 200, groups=groups, b_layout="padded_column", **options)

@@ -105,7 +105,8 @@ def _integer_sum(a: Values, b: Values) -> Values:
     real_a, real_b = a.astype(np.float64), b.astype(np.float64)
     if np.abs(real_a).max(initial=0) * np.abs(real_b).max(initial=0) * a.shape[-1] < 2**53:
         return np.asarray(real_a @ real_b).astype(np.int64)  # Exact, and far faster than NumPy's integer loop.
-    return np.asarray(a.astype(np.uint64) @ b.astype(np.uint64)).astype(np.int64)
+    columns = b.mT.astype(np.uint64, order="C").mT  # That loop runs down each column.
+    return np.asarray(a.astype(np.uint64, order="C") @ columns).astype(np.int64)
 
 
 def _finish(

@@ -1,8 +1,43 @@
-"""What the GPU under test can run."""
+"""What the GPU under test can run, and which of its kernels a small problem reaches."""
 
+import contextlib
+import dataclasses
 import functools
+import random
+from unittest import mock
 
 import pytest
+
+from anygemm.dispatch import clear_caches
+
+
+@contextlib.contextmanager
+def steered(how, seed=0):
+    """Make small problems run the GPU kernels that the cost model keeps for other sizes.
+
+    "two_sms" plans for a GPU so small that it takes the tiles of a huge product, many to a block. "any_tile" takes
+    the candidate that `seed` picks, however slow. None changes nothing.
+    """
+    from anygemm.cuda import selection
+
+    listed = selection.candidates
+
+    def candidates(descriptor, target, preference):
+        if how == "two_sms":
+            return listed(descriptor, dataclasses.replace(target, multiprocessors=2), preference)
+        kernels, chance = listed(descriptor, target, preference), random.Random(seed)
+        name = chance.choice(sorted({kernel.name for kernel in kernels}))
+        return [chance.choice([kernel for kernel in kernels if kernel.name == name])]
+
+    clear_caches()
+    try:
+        with mock.patch.object(selection, "candidates", candidates if how else listed):
+            yield
+    except Exception as error:
+        error.add_note(f"steered({how!r}, {seed})")
+        raise
+    finally:
+        clear_caches()
 
 
 def skip_unless_runnable(preference):

@@ -16,6 +16,7 @@ STAGE_BITS = 128 * 8
 SHAPES = {
     "tiny": ((1, 40), (1, 40), (0, 1)),
     "ragged": ((129, 400), (257, 540), (0, 3)),
+    "large": ((225, 256), (449, 512), (4, 10)),  # Nearly whole tiles of the largest size.
     "deep": ((17, 200), (17, 280), (8, 12)),
     "few_rows": ((1, 16), (17, 700), (0, 12)),
     "few_columns": ((17, 700), (1, 16), (0, 12)),
@@ -47,10 +48,12 @@ def draw_problem(rng, a_format, b_format, shape_class, *, device, preference=Non
         options |= {"batch": (17, 18), "b_batch": pick(rng, [None, (18,), (17, 1)])}
     elif may_group and rng.random() < 0.15:
         options["groups"] = _draw_groups(rng, sizes[0])
-    elif shape_class != "ragged" and rng.random() < 0.25:
+    elif shape_class not in ("ragged", "large") and rng.random() < 0.25:
         batches = [((3,), (3,)), ((2,), ()), ((), (2,)), ((2, 1), (2,)), ((1, 2, 1), (2, 1, 1))]
         options["batch"], options["b_batch"] = pick(rng, [*batches, ((0,), ())] if shape_class == "empty" else batches)
-    data = ("special" if rng.random() < 0.2 else "small", "random")
+    # Whether an infinite complex product is infinite or NaN depends on the formula.
+    is_real = a_format in REAL_FORMATS and b_format in REAL_FORMATS
+    data = ("special" if rng.random() < 0.2 and is_real else "small", "random")
     return Problem(a_format, b_format, *sizes, device=device, preference=preference, data=data, **options)
 
 

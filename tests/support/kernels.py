@@ -24,7 +24,9 @@ def dense_geometry(d):
             storage = Storage.dense(format, (*batch, columns, rows)).mT
         else:
             storage = Storage.dense(format, (*batch, rows, columns))
-        return storage._replace(shape=(*d.batch, rows, columns), strides=(0, *storage.strides[1:])) if repeats else storage
+        return (
+            storage._replace(shape=(*d.batch, rows, columns), strides=(0, *storage.strides[1:])) if repeats else storage
+        )
 
     c, bias = d.epilogue.c_format, d.epilogue.bias_format
     return Geometry(

@@ -103,7 +103,6 @@ def random_values(rng, format, shape, data="random", scale=1.0):
     format = Format(format)
     if format.family == "complex":
         part = "float32" if format is Format.complex64 else "float64"
-        data = "small" if data == "special" else data  # Infinite complex products depend on the formula.
         return random_values(rng, part, shape, data, scale) + 1j * random_values(rng, part, shape, data, scale)
     if format.is_integer:
         limit = math.inf if data == "random" else 3

@@ -119,7 +119,9 @@ class PrecisionGuarantee:
         if descriptor.sum_format.is_integer:
             if size_a.max(initial=0) * size_b.max(initial=0) * descriptor.k < 2**53:
                 return _Estimate.of(wide_a @ wide_b)
-            wrapped = np.asarray(a.astype(np.uint64) @ b.astype(np.uint64))
+            # NumPy's integer loop is slow unless both operands are contiguous along K.
+            columns = b.mT.astype(np.uint64, order="C").mT if b.ndim > 1 else b.astype(np.uint64)
+            wrapped = np.asarray(a.astype(np.uint64, order="C") @ columns)
             return _Estimate.of(wrapped.astype(str(descriptor.sum_format)))
 
         total = descriptor.sum_format
