@@ -35,8 +35,8 @@ def info() -> None:
 
 @app.command()
 def matmul(
-    a: Annotated[str, typer.Argument(metavar="A", help="[..., M, K]")],
-    b: Annotated[str, typer.Argument(metavar="B", help="[..., K, N]")],
+    a: Annotated[str, typer.Argument(metavar="A", help="A file that holds [..., M, K].")],
+    b: Annotated[str, typer.Argument(metavar="B", help="A file that holds [..., K, N].")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="D", help="A .npy or .safetensors file to write.")],
     a_format: Annotated[
         str | None, typer.Option(metavar="FORMAT", help="What A's bytes hold, such as bin or int4, packed along rows.")

@@ -10,13 +10,8 @@ _UNLIMITED_WIDTH = 10_000
 
 
 def show(*items: str | Table) -> None:
-    """Print to standard output. A pipe gets one line for each row, however long."""
-    console = Console(markup=False, emoji=False, highlight=False)
-    if console.is_terminal:
-        for item in items:
-            console.print(item)
-        return
-    console.width = _UNLIMITED_WIDTH
+    """Print to standard output, one line for each row: a table squeezed into a narrow terminal is unreadable."""
+    console = Console(markup=False, emoji=False, highlight=False, width=_UNLIMITED_WIDTH, height=1)
     with console.capture() as capture:
         for item in items:
             console.print(item)
@@ -25,10 +20,10 @@ def show(*items: str | Table) -> None:
 
 
 def plain_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    """A table whose cells fold and are never cut short. A heading that starts with ">" aligns its column right."""
+    """A table with a rule under its headings. A heading that starts with ">" aligns its column right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
-        table.add_column(heading.lstrip(">"), justify="right" if heading.startswith(">") else "left", overflow="fold")
+        table.add_column(heading.lstrip(">"), justify="right" if heading.startswith(">") else "left")
     for row in rows:
         table.add_row(*row)
     return table

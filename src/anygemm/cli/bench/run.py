@@ -4,6 +4,7 @@ import datetime
 import json
 import platform
 import sys
+import textwrap
 from collections.abc import Sequence
 from importlib import util
 from pathlib import Path
@@ -57,7 +58,7 @@ def run_bench(device: Device, cases: Sequence[Case], json_path: Path | None) -> 
         print(as_progress(row), file=sys.stderr)
     show(", ".join(f"{key} {value}" for key, value in machine.items()).removeprefix("name "), "", as_table(rows))
     faults = sorted({fault for row in rows if row.peer for fault in row.peer_faults})
-    show("", method, *(f"Left out: {fault}" for fault in faults))
+    show("", textwrap.fill(method, 80), *(f"Left out: {fault}" for fault in faults))
     if json_path:
         report = {
             "date": datetime.date.today().isoformat(),
