@@ -148,8 +148,8 @@ class NestRoute:
         reading, rows = self._reading, self._piece_rows
         columns = self._most_sums // rows // _COLUMN_STEP * _COLUMN_STEP
         depth = _EXACT_DEPTH if self._arithmetic.widens else max(self._depth, 1)
-        if reading.access is native.Access.gathered:  # Kernels take four lines at a time.
-            line = native.GATHER_BYTES // 4 // native.size_of(reading.weights)
+        if reading.access is native.Access.gathered:  # Up to eight lines are decoded at a time.
+            line = native.GATHER_BYTES // 8 // native.size_of(reading.weights)
             columns, depth = (min(columns, line), depth) if reading.across else (columns, min(depth, line))
         return rows, columns, depth
 

@@ -14,7 +14,8 @@ float from_float16(uint16_t code) {
     const uint32_t magnitude = uint32_t(code & 0x7FFF) << 13, exponent = code & 0x7C00, rebias = (127 - 15) << 23;
     const uint32_t normal = magnitude + choose(exponent == 0x7C00, 2 * rebias, rebias);
     const float subnormal = bit_cast<float>(magnitude + rebias + (1 << 23)) - 0x1p-14f;
-    return bit_cast<float>(choose(exponent == 0, bit_cast<uint32_t>(subnormal), normal) | uint32_t(code & 0x8000) << 16);
+    return bit_cast<float>(choose(exponent == 0, bit_cast<uint32_t>(subnormal), normal) | uint32_t(code & 0x8000)
+                                                                                              << 16);
 }
 
 template <class Code, class T, class Decode>
@@ -59,14 +60,19 @@ void unpack(const Matrix& matrix, Index row, Index column, Index count, Byte* __
         const Byte* const line = matrix.data + column * column_stride;
         const Byte* const low = line + matrix.stream_offset(row * bits / 8, row_stride);
         const Byte* const high = line + matrix.stream_offset(((row + 1) * bits - 1) / 8, row_stride);
-        if (low == high) return read_slots<Byte>(low, column_stride, count, codes, [=](Byte code) { return code >> shift; });
-        for (Index i = 0; i < count; ++i) codes[i] = Byte((low[i * column_stride] | high[i * column_stride] << 8) >> shift);
+        if (low == high)
+            return read_slots<Byte>(low, column_stride, count, codes, [=](Byte code) { return code >> shift; });
+        for (Index i = 0; i < count; ++i)
+            codes[i] = Byte((low[i * column_stride] | high[i * column_stride] << 8) >> shift);
         return;
     }
     const Byte* const line = matrix.data + row * row_stride;
     Index i = 0;
     if (column_stride == matrix.slot_bytes && column * bits % 8 == 0 && !matrix.big_bit_order) {
-        const auto whole = bits == 4 ? unpack_whole_bytes<4> : bits == 2 ? unpack_whole_bytes<2> : bits == 6 ? unpack_whole_bytes<6> : unpack_whole_bytes<1>;
+        const auto whole = bits == 4   ? unpack_whole_bytes<4>
+                           : bits == 2 ? unpack_whole_bytes<2>
+                           : bits == 6 ? unpack_whole_bytes<6>
+                                       : unpack_whole_bytes<1>;
         i = whole(line + column * bits / 8, count, codes);
     }
     for (; i < count; ++i) {
@@ -80,10 +86,12 @@ void unpack(const Matrix& matrix, Index row, Index column, Index count, Byte* __
 template <class T>
 void look_up(const Matrix& matrix, const Byte* codes, Index stride, Index count, T* values) {
     if constexpr (std::is_integral_v<T>) {
-        // An integer format under 8 bits is a mask and a sign away from its value, which vectorises. Signs (-1, 1) are not.
+        // An integer format under 8 bits is a mask and a sign away from its value, which vectorises. Signs (-1, 1) are
+        // not.
         if (matrix.bits < 8 && matrix.integers[0] == 0) {
             const Byte mask = Byte((1 << matrix.bits) - 1), sign = matrix.integers[mask] < 0 ? (mask + 1) / 2 : 0;
-            return read_slots<Byte>(codes, stride, count, values, [=](Byte code) { return std::int8_t(((code & mask) ^ sign) - sign); });
+            return read_slots<Byte>(codes, stride, count, values,
+                                    [=](Byte code) { return std::int8_t(((code & mask) ^ sign) - sign); });
         }
         read_slots<Byte>(codes, stride, count, values, [table = matrix.integers](Byte code) { return table[code]; });
     } else {
@@ -132,9 +140,11 @@ void read_row(const Matrix& matrix, Index row, Index column, Index count, T* val
     if constexpr (!std::is_integral_v<T>) {
         switch (matrix.coding) {
             case Coding::float16:
-                return read_slots<uint16_t>(first, stride, count, values, [](uint16_t code) { return from_float16(code); });
+                return read_slots<uint16_t>(first, stride, count, values,
+                                            [](uint16_t code) { return from_float16(code); });
             case Coding::bfloat16:
-                return read_slots<uint16_t>(first, stride, count, values, [](uint32_t code) { return bit_cast<float>(code << 16); });
+                return read_slots<uint16_t>(first, stride, count, values,
+                                            [](uint32_t code) { return bit_cast<float>(code << 16); });
             case Coding::tf32:
             case Coding::float32: return read_slots<float>(first, stride, count, values);
             case Coding::float64: return read_slots<double>(first, stride, count, values);
@@ -142,8 +152,10 @@ void read_row(const Matrix& matrix, Index row, Index column, Index count, T* val
         }
     }
     if constexpr (is_complex<T>) {
-        if (matrix.coding == Coding::complex64) read_slots<std::complex<float>>(first, stride, count, values);
-        else read_slots<std::complex<double>>(first, stride, count, values);
+        if (matrix.coding == Coding::complex64)
+            read_slots<std::complex<float>>(first, stride, count, values);
+        else
+            read_slots<std::complex<double>>(first, stride, count, values);
     }
 }
 
@@ -162,23 +174,49 @@ void read_bits(const Matrix& matrix, Index row, Index column, Index count, Byte*
         if (matrix.column_stride == matrix.slot_bytes) {
             std::memcpy(bytes, line + column / 8, byte_count);
         } else {
-            for (Index i = 0; i < byte_count; ++i) bytes[i] = line[matrix.stream_offset(column / 8 + i, matrix.column_stride)];
+            for (Index i = 0; i < byte_count; ++i)
+                bytes[i] = line[matrix.stream_offset(column / 8 + i, matrix.column_stride)];
         }
         if (matrix.big_bit_order) std::transform(bytes, bytes + byte_count, bytes, reversed);
     } else {
         Byte codes[chunk] = {};
         for (Index done = 0; done < count; done += chunk) {
             const Index size = std::min(chunk, count - done);
-            if (matrix.packing == Packing::along_columns) unpack(matrix, row, column + done, size, codes);
-            else read_slots<Byte>(matrix.data + row * matrix.row_stride + (column + done) * matrix.column_stride, matrix.column_stride, size, codes);
+            if (matrix.packing == Packing::along_columns)
+                unpack(matrix, row, column + done, size, codes);
+            else
+                read_slots<Byte>(matrix.data + row * matrix.row_stride + (column + done) * matrix.column_stride,
+                                 matrix.column_stride, size, codes);
             for (Index i = 0; i < size; i += 8) {
                 std::uint64_t eight;
                 std::memcpy(&eight, codes + i, 8);
-                bytes[(done + i) / 8] = Byte((eight & 0x0101010101010101) * 0x0102040810204080 >> 56);  // Gathers bit 0 of each.
+                bytes[(done + i) / 8] =
+                    Byte((eight & 0x0101010101010101) * 0x0102040810204080 >> 56);  // Gathers bit 0 of each.
             }
         }
     }
     if (count % 8) bytes[byte_count - 1] &= (1 << count % 8) - 1;
+}
+
+void read_eight_bit_rows(const Matrix& matrix, Index row, Index column, Index count, Byte* bytes, Index stride) {
+    const Index step = matrix.column_stride;
+    const Byte* from = matrix.data + matrix.stream_offset(row / 8, matrix.row_stride) + column * step;
+    if (matrix.big_bit_order) bytes += 7 * stride, stride = -stride;
+    for (; count > 0; count -= 8, from += 8 * step, ++bytes) {
+        std::uint64_t square = 0;
+        if (count >= 8) {
+            for (int i = 0; i < 8; ++i) square |= std::uint64_t(from[i * step]) << 8 * i;
+        } else {
+            for (int i = 0; i < count; ++i) square |= std::uint64_t(from[i * step]) << 8 * i;
+        }
+        // Transposes 8 x 8 bits by exchanging the off-diagonal quarters of ever larger squares.
+        const auto exchange = [&](int distance, std::uint64_t mask) {
+            const std::uint64_t differences = (square ^ square >> distance) & mask;
+            square ^= differences | differences << distance;
+        };
+        exchange(7, 0x00AA00AA00AA00AA), exchange(14, 0x0000CCCC0000CCCC), exchange(28, 0x00000000F0F0F0F0);
+        for (int i = 0; i < 8; ++i) bytes[i * stride] = Byte(square >> 8 * i);
+    }
 }
 
 }  // namespace anygemm

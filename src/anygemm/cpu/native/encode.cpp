@@ -17,7 +17,8 @@ float to_odd_float(T value) {
         return value;
     } else if constexpr (std::is_same_v<T, double>) {
         const float nearest = float(value);
-        return bit_cast<float>((bit_cast<uint32_t>(nearest) - (std::abs(nearest) > std::abs(value))) | (nearest != value));
+        return bit_cast<float>((bit_cast<uint32_t>(nearest) - (std::abs(nearest) > std::abs(value))) |
+                               (nearest != value));
     } else if constexpr (sizeof(T) == 4) {
         return to_odd_float(double(value));
     } else {
@@ -59,7 +60,10 @@ Integer saturate(T value) {
         return Integer(std::clamp(shifted, zero + lowest, zero + largest) - zero);
     } else {
         const double whole = std::rint(double(value));
-        return whole != whole ? 0 : whole <= double(lowest) ? lowest : whole >= double(largest) ? largest : Integer(whole);
+        return whole != whole             ? 0
+               : whole <= double(lowest)  ? lowest
+               : whole >= double(largest) ? largest
+                                          : Integer(whole);
     }
 }
 
@@ -93,7 +97,8 @@ void write_by_table(const Matrix& matrix, Index row, Index column, Index count, 
     for (Index first = 0; first < count; first += 8) {
         const int size = int(std::min<Index>(8, count - first));
         std::uint64_t word = 0;
-        for (int i = 0; i < size; ++i) word |= std::uint64_t(code_of(values[first + i])) << (layout.big_bit_order ? 7 - i : i * bits);
+        for (int i = 0; i < size; ++i)
+            word |= std::uint64_t(code_of(values[first + i])) << (layout.big_bit_order ? 7 - i : i * bits);
         for (int byte = 0; 8 * byte < size * bits; ++byte) {
             line[layout.stream_offset((column + first) / 8 * bits + byte, stride)] = Byte(word >> 8 * byte);
         }
@@ -105,10 +110,13 @@ void write_by_table(const Matrix& matrix, Index row, Index column, Index count, 
 template <class T>
 void write_row(const Matrix& matrix, Index row, Index column, Index count, const T* values) {
     const auto write = [&](const auto& encode) {
-        write_slots(matrix.data + row * matrix.row_stride + column * matrix.column_stride, matrix.column_stride, count, values, encode);
+        write_slots(matrix.data + row * matrix.row_stride + column * matrix.column_stride, matrix.column_stride, count,
+                    values, encode);
     };
-    if (matrix.coding == Coding::complex64) return write([](T value) { return static_cast<std::complex<float>>(value); });
-    if (matrix.coding == Coding::complex128) return write([](T value) { return static_cast<std::complex<double>>(value); });
+    if (matrix.coding == Coding::complex64)
+        return write([](T value) { return static_cast<std::complex<float>>(value); });
+    if (matrix.coding == Coding::complex128)
+        return write([](T value) { return static_cast<std::complex<double>>(value); });
     if constexpr (!is_complex<T>) {
         switch (matrix.coding) {
             case Coding::int8: return write([](T value) { return saturate<std::int8_t>(value); });
@@ -120,7 +128,8 @@ void write_row(const Matrix& matrix, Index row, Index column, Index count, const
             case Coding::int64: return write([](T value) { return saturate<std::int64_t>(value); });
             case Coding::uint64: return write([](T value) { return saturate<std::uint64_t>(value); });
             case Coding::float16: return write([](T value) { return to_float16(to_odd_float(value)); });
-            case Coding::bfloat16: return write([](T value) { return uint16_t(round_mantissa<16>(to_odd_float(value))); });
+            case Coding::bfloat16:
+                return write([](T value) { return uint16_t(round_mantissa<16>(to_odd_float(value))); });
             case Coding::tf32: return write([](T value) { return round_mantissa<13>(to_odd_float(value)) << 13; });
             case Coding::float32: return write([](T value) { return float(value); });
             case Coding::float64: return write([](T value) { return double(value); });

@@ -2,7 +2,8 @@
 #include "epilogue.h"
 
 #include <algorithm>
-#include <cmath>
+
+#include "activations.h"
 
 #if defined(__SSE2__)
 #include <emmintrin.h>
@@ -15,15 +16,19 @@ constexpr Index chunk = 256;
 
 template <class Real>
 Real narrow(std::complex<double> value) {
-    if constexpr (is_complex<Real>) return Real(value);
-    else return Real(value.real());
+    if constexpr (is_complex<Real>)
+        return Real(value);
+    else
+        return Real(value.real());
 }
 
 // std::complex's own product is a library call that treats infinities unlike NumPy and the GPU.
 template <class Real>
 Real times(Real x, Real y) {
-    if constexpr (is_complex<Real>) return {x.real() * y.real() - x.imag() * y.imag(), x.real() * y.imag() + x.imag() * y.real()};
-    else return x * y;
+    if constexpr (is_complex<Real>)
+        return {x.real() * y.real() - x.imag() * y.imag(), x.real() * y.imag() + x.imag() * y.real()};
+    else
+        return x * y;
 }
 
 template <class Real>
@@ -31,9 +36,9 @@ void activate(Activation activation, Real* values, Index count) {
     if (activation == Activation::relu) {
         for (Index i = 0; i < count; ++i) values[i] = values[i] < 0 ? 0 : values[i];
     } else if (activation == Activation::gelu) {
-        for (Index i = 0; i < count; ++i) values[i] *= Real(0.5) * std::erfc(values[i] * Real(-0.70710678118654752440));
+        for (Index i = 0; i < count; ++i) values[i] = gelu(values[i]);
     } else if (activation == Activation::silu) {
-        for (Index i = 0; i < count; ++i) values[i] /= 1 + std::exp(-values[i]);
+        for (Index i = 0; i < count; ++i) values[i] = silu(values[i]);
     }
 }
 
@@ -70,7 +75,8 @@ void copy_past_cache(Byte* to, const Byte* from, Index bytes) {
     done = std::min<Index>(-reinterpret_cast<std::uintptr_t>(to) % 64, bytes);
     std::memcpy(to, from, done);
     for (const Index end = done + (bytes - done) / 64 * 64; done < end; done += 16) {
-        _mm_stream_si128(reinterpret_cast<__m128i*>(to + done), _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
+        _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
+                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
     }
 #endif
     std::memcpy(to + done, from + done, bytes - done);

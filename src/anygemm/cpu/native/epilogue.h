@@ -26,7 +26,8 @@ struct Epilogue {
     std::complex<double> alpha, beta;
 
     // The same steps, with the arguments of one call.
-    Epilogue at(Byte* out_data, Byte* c_data, Byte* bias_data, std::complex<double> alpha_value, std::complex<double> beta_value) const {
+    Epilogue at(Byte* out_data, Byte* c_data, Byte* bias_data, std::complex<double> alpha_value,
+                std::complex<double> beta_value) const {
         Epilogue bound = *this;
         bound.out.data = out_data;
         if (c) bound.c->data = c_data;

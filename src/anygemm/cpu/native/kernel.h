@@ -24,8 +24,8 @@ struct Block {
     Index sums_stride;  // In sums.
     Index depth;        // In the kernel's numbers.
     bool accumulate;
-    const Byte* upcoming;  // Tile kernels: an eighth of the next panel of b, to prefetch. It may be out of bounds.
-    Index rows, columns;   // Streaming kernels: the size of the block,
+    const Byte* upcoming;      // Tile kernels: an eighth of the next panel of b, to prefetch. It may be out of bounds.
+    Index rows, columns;       // Streaming kernels: the size of the block,
     Index a_stride, b_stride;  // and the bytes between lines.
 };
 
@@ -41,9 +41,9 @@ struct Kernel {
     Number number;
     int rows, columns;
     int a_group, b_group, depth_step;
-    bool unsigned_a = false;                         // Otherwise bytes are signed.
+    bool unsigned_a = false;                          // Otherwise bytes are signed.
     void (*arrange_a)(Byte* panel, Index) = nullptr;  // Rewrites a packed panel of that many bytes, in place.
-    void (*enter)() = nullptr;                       // Brackets a run of calls on one thread.
+    void (*enter)() = nullptr;                        // Brackets a run of calls on one thread.
     void (*leave)() = nullptr;
 };
 

@@ -10,8 +10,22 @@ namespace anygemm {
 
 // `table` is every other format of up to 8 bits: Python supplies its codes and values.
 enum class Coding {
-    table, int8, uint8, int16, uint16, int32, uint32, int64, uint64,
-    float16, bfloat16, tf32, float32, float64, complex64, complex128,
+    table,
+    int8,
+    uint8,
+    int16,
+    uint16,
+    int32,
+    uint32,
+    int64,
+    uint64,
+    float16,
+    bfloat16,
+    tf32,
+    float32,
+    float64,
+    complex64,
+    complex128,
 };
 
 enum class Packing { none, along_rows, along_columns };
@@ -37,7 +51,8 @@ struct Matrix {
     Matrix transposed() const {
         Matrix turned = *this;
         std::swap(turned.row_stride, turned.column_stride);
-        if (packing != Packing::none) turned.packing = packing == Packing::along_rows ? Packing::along_columns : Packing::along_rows;
+        if (packing != Packing::none)
+            turned.packing = packing == Packing::along_rows ? Packing::along_columns : Packing::along_rows;
         return turned;
     }
 
@@ -53,6 +68,9 @@ void read_row(const Matrix& matrix, Index row, Index column, Index count, T* val
 
 // Copies `count` bits of a row, from a column that is a multiple of 8, lowest first. Spare bits become zero.
 void read_bits(const Matrix& matrix, Index row, Index column, Index count, Byte* bytes);
+
+// The same for eight rows, from a multiple of 8, of a matrix packed along its columns. They land `stride` bytes apart.
+void read_eight_bit_rows(const Matrix& matrix, Index row, Index column, Index count, Byte* bytes, Index stride);
 
 // The contract's one conversion. In a packed row, `column` is a multiple of 8.
 template <class T>
@@ -80,9 +98,12 @@ constexpr Index round_up(Index value, Index step) { return divide_up(value, step
 
 constexpr Index size_of(Number number) {
     switch (number) {
-        case Number::bits: case Number::nibbles: case Number::byte: return 1;
+        case Number::bits:
+        case Number::nibbles:
+        case Number::byte: return 1;
         case Number::int16: return 2;
-        case Number::int32: case Number::float32: return 4;
+        case Number::int32:
+        case Number::float32: return 4;
         case Number::complex128: return 16;
         default: return 8;
     }

@@ -4,6 +4,8 @@
 #include <nanobind/stl/complex.h>
 #include <nanobind/stl/optional.h>
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "dispatch.h"
@@ -25,18 +27,34 @@ T* pointer(Address address) {
     return reinterpret_cast<T*>(address);
 }
 
-bool signal_raised() {
-    const nb::gil_scoped_acquire gil;
-    return PyErr_CheckSignals() != 0;
+// Before Python 3.14, an exiting interpreter unwinds any daemon thread that asks for the GIL, and the destructors on
+// the way would touch Python objects without it. The thread sleeps until the process ends instead, as it does
+// from 3.14.
+void take_gil(PyThreadState* state) {
+    struct SleepIfUnwound {
+        bool unwinding = true;
+        ~SleepIfUnwound() {
+            while (unwinding) pause();
+        }
+    } guard;
+    PyEval_RestoreThread(state);
+    guard.unwinding = false;
+}
+
+bool signal_raised(void* state) {
+    take_gil(static_cast<PyThreadState*>(state));
+    const bool raised = PyErr_CheckSignals() != 0;
+    PyEval_SaveThread();
+    return raised;
 }
 
 // Runs `work` without the GIL, and raises what a signal handler raised meanwhile.
 template <class Work>
 void run_released(int threads, const Work& work) {
-    Team team(threads, signal_raised);
-    PyThreadState* const state = PyEval_SaveThread();  // No guard object: its destructor could not be unwound at exit.
+    PyThreadState* const state = PyEval_SaveThread();
+    Team team(threads, signal_raised, state);
     const bool finished = work(team);
-    PyEval_RestoreThread(state);
+    take_gil(state);
     if (!finished) throw nb::python_error();
 }
 
@@ -44,29 +62,54 @@ template <class Work>
 void for_row_blocks(Index rows, Index columns, int threads, const Work& work) {
     const Index step = divide_up(elements_per_task, std::max<Index>(columns, 1));
     run_released(threads, [&](Team& team) {
-        return team.for_each(divide_up(rows, step), [&](Index task) { work(task * step, std::min(step, rows - task * step)); });
+        return team.for_each(divide_up(rows, step),
+                             [&](Index task) { work(task * step, std::min(step, rows - task * step)); });
     });
 }
 
 void bind_enums(nb::module_& module) {
     nb::enum_<Number>(module, "Number")
-        .value("bits", Number::bits).value("nibbles", Number::nibbles).value("byte", Number::byte)
-        .value("int16", Number::int16).value("int32", Number::int32).value("int64", Number::int64)
-        .value("uint64", Number::uint64).value("float32", Number::float32).value("float64", Number::float64)
-        .value("complex64", Number::complex64).value("complex128", Number::complex128);
+        .value("bits", Number::bits)
+        .value("nibbles", Number::nibbles)
+        .value("byte", Number::byte)
+        .value("int16", Number::int16)
+        .value("int32", Number::int32)
+        .value("int64", Number::int64)
+        .value("uint64", Number::uint64)
+        .value("float32", Number::float32)
+        .value("float64", Number::float64)
+        .value("complex64", Number::complex64)
+        .value("complex128", Number::complex128);
     nb::enum_<Coding>(module, "Coding")
-        .value("table", Coding::table).value("int8", Coding::int8).value("uint8", Coding::uint8)
-        .value("int16", Coding::int16).value("uint16", Coding::uint16).value("int32", Coding::int32)
-        .value("uint32", Coding::uint32).value("int64", Coding::int64).value("uint64", Coding::uint64)
-        .value("float16", Coding::float16).value("bfloat16", Coding::bfloat16).value("tf32", Coding::tf32)
-        .value("float32", Coding::float32).value("float64", Coding::float64)
-        .value("complex64", Coding::complex64).value("complex128", Coding::complex128);
+        .value("table", Coding::table)
+        .value("int8", Coding::int8)
+        .value("uint8", Coding::uint8)
+        .value("int16", Coding::int16)
+        .value("uint16", Coding::uint16)
+        .value("int32", Coding::int32)
+        .value("uint32", Coding::uint32)
+        .value("int64", Coding::int64)
+        .value("uint64", Coding::uint64)
+        .value("float16", Coding::float16)
+        .value("bfloat16", Coding::bfloat16)
+        .value("tf32", Coding::tf32)
+        .value("float32", Coding::float32)
+        .value("float64", Coding::float64)
+        .value("complex64", Coding::complex64)
+        .value("complex128", Coding::complex128);
     nb::enum_<Packing>(module, "Packing")
-        .value("none", Packing::none).value("along_rows", Packing::along_rows).value("along_columns", Packing::along_columns);
+        .value("none", Packing::none)
+        .value("along_rows", Packing::along_rows)
+        .value("along_columns", Packing::along_columns);
     nb::enum_<Activation>(module, "Activation")
-        .value("none", Activation::none).value("relu", Activation::relu).value("gelu", Activation::gelu).value("silu", Activation::silu);
+        .value("none", Activation::none)
+        .value("relu", Activation::relu)
+        .value("gelu", Activation::gelu)
+        .value("silu", Activation::silu);
     nb::enum_<Access>(module, "Access")
-        .value("packed", Access::packed).value("in_place", Access::in_place).value("gathered", Access::gathered);
+        .value("packed", Access::packed)
+        .value("in_place", Access::in_place)
+        .value("gathered", Access::gathered);
 }
 
 void bind_kernels(nb::module_& module) {
@@ -81,7 +124,8 @@ void bind_kernels(nb::module_& module) {
         nb::dict sets;
         for (const KernelSet* set : usable_kernel_sets()) {
             nb::dict kernels;
-            for (std::size_t i = 0; i < set->count; ++i) kernels[set->kernels[i].name] = nb::cast(set->kernels[i], nb::rv_policy::copy);
+            for (std::size_t i = 0; i < set->count; ++i)
+                kernels[set->kernels[i].name] = nb::cast(set->kernels[i], nb::rv_policy::copy);
             sets[set->name] = kernels;
         }
         return sets;
@@ -92,15 +136,26 @@ void bind_kernels(nb::module_& module) {
 
 void bind_matrix(nb::module_& module) {
     nb::class_<Matrix>(module, "Matrix")
-        .def("__init__",
-             [](Matrix* self, Index row_stride, Index column_stride, Coding coding, int bits, int slot_bytes, Packing packing,
-                bool big_bit_order, Address floats, Address integers, Address codes) {
-                 new (self) Matrix{nullptr, row_stride, column_stride, coding, bits, slot_bytes, packing, big_bit_order,
-                                   pointer<float>(floats), pointer<std::int8_t>(integers), pointer(codes)};
-             },
-             nb::kw_only(), "row_stride"_a, "column_stride"_a, "coding"_a, "bits"_a, "slot_bytes"_a, "packing"_a,
-             "big_bit_order"_a, "floats"_a, "integers"_a, "codes"_a)
-        .def("decode", [](const Matrix& self, Address source, std::array<Index, 4> block, Number number, Address target, int threads) {
+        .def(
+            "__init__",
+            [](Matrix* self, Index row_stride, Index column_stride, Coding coding, int bits, int slot_bytes,
+               Packing packing, bool big_bit_order, Address floats, Address integers, Address codes) {
+                new (self) Matrix{nullptr,
+                                  row_stride,
+                                  column_stride,
+                                  coding,
+                                  bits,
+                                  slot_bytes,
+                                  packing,
+                                  big_bit_order,
+                                  pointer<float>(floats),
+                                  pointer<std::int8_t>(integers),
+                                  pointer(codes)};
+            },
+            nb::kw_only(), "row_stride"_a, "column_stride"_a, "coding"_a, "bits"_a, "slot_bytes"_a, "packing"_a,
+            "big_bit_order"_a, "floats"_a, "integers"_a, "codes"_a)
+        .def("decode", [](const Matrix& self, Address source, std::array<Index, 4> block, Number number, Address target,
+                          int threads) {
             const Matrix matrix = self.at(pointer(source));
             const Index row = block[0], column = block[2], columns = block[3];
             for_row_blocks(block[1], columns, threads, [&](Index first, Index count) {
@@ -115,18 +170,20 @@ void bind_matrix(nb::module_& module) {
 
 void bind_epilogue(nb::module_& module) {
     nb::class_<Epilogue>(module, "Epilogue")
-        .def("__init__",
-             [](Epilogue* self, Matrix out, std::optional<Matrix> c, std::optional<Matrix> bias, bool has_alpha,
-                Activation activation, bool bypass_cache) {
-                 new (self) Epilogue{out, c, bias, has_alpha, activation, bypass_cache, {}, {}};
-             },
-             nb::kw_only(), "out"_a, "c"_a.none(), "bias"_a.none(), "has_alpha"_a, "activation"_a, "bypass_cache"_a)
-        .def("apply", [](const Epilogue& self, Address sums, Number number, std::array<Index, 4> block, std::array<Address, 3> out_c_bias,
-                         Scalar alpha, Scalar beta, int threads) {
-            const Epilogue epilogue = self.at(pointer(out_c_bias[0]), pointer(out_c_bias[1]), pointer(out_c_bias[2]), alpha, beta);
+        .def(
+            "__init__",
+            [](Epilogue* self, Matrix out, std::optional<Matrix> c, std::optional<Matrix> bias, bool has_alpha,
+               Activation activation,
+               bool bypass_cache) { new (self) Epilogue{out, c, bias, has_alpha, activation, bypass_cache, {}, {}}; },
+            nb::kw_only(), "out"_a, "c"_a.none(), "bias"_a.none(), "has_alpha"_a, "activation"_a, "bypass_cache"_a)
+        .def("apply", [](const Epilogue& self, Address sums, Number number, std::array<Index, 4> block,
+                         std::array<Address, 3> out_c_bias, Scalar alpha, Scalar beta, int threads) {
+            const Epilogue epilogue =
+                self.at(pointer(out_c_bias[0]), pointer(out_c_bias[1]), pointer(out_c_bias[2]), alpha, beta);
             const Index row = block[0], column = block[2], columns = block[3];
             for_row_blocks(block[1], columns, threads, [&](Index first, Index count) {
-                epilogue.apply({pointer(sums) + first * columns * size_of(number), number, columns, row + first, count, column, columns});
+                epilogue.apply({pointer(sums) + first * columns * size_of(number), number, columns, row + first, count,
+                                column, columns});
             });
         });
 }
@@ -138,14 +195,15 @@ void bind_nest(nb::module_& module) {
         .def(nb::init<Matrix, bool, std::int64_t, Index, Index, Index, Index>(), nb::kw_only(), "matrix"_a, "flip"_a,
              "sum_factor"_a, "offset"_a, "slots"_a, "slot_bytes"_a, "panel_bytes"_a);
     nb::class_<Nest>(module, "Nest")
-        .def(nb::init<Kernel, Operand, Operand, Epilogue, Index, Access, bool, Number, Number, bool, std::int64_t, std::int64_t,
-                      Index, Index, Index, Index, Index, Index>(),
+        .def(nb::init<Kernel, Operand, Operand, Epilogue, Index, Access, bool, Number, Number, bool, std::int64_t,
+                      std::int64_t, Index, Index, Index, Index, Index, Index>(),
              nb::kw_only(), "kernel"_a, "a"_a, "b"_a, "epilogue"_a, "k"_a, "access"_a, "across"_a, "weights"_a, "sum"_a,
              "widens"_a, "scale"_a, "constant"_a, "block_rows"_a, "strip_columns"_a, "depth_block"_a, "task_columns"_a,
              "tasks_per_thread"_a, "pieces_per_round"_a)
-        .def("run", [](const Nest& self, const nb::bytes& pieces, Address a, Address b, Address out, Address c, Address bias,
-                       Address workspace, Scalar alpha, Scalar beta, int threads) {
-            const Call call{pointer(a), pointer(b), pointer(out), pointer(c), pointer(bias), pointer(workspace), alpha, beta};
+        .def("run", [](const Nest& self, const nb::bytes& pieces, Address a, Address b, Address out, Address c,
+                       Address bias, Address workspace, Scalar alpha, Scalar beta, int threads) {
+            const Call call{pointer(a),    pointer(b),         pointer(out), pointer(c),
+                            pointer(bias), pointer(workspace), alpha,        beta};
             const auto* const first = static_cast<const Piece*>(pieces.data());
             const Index count = pieces.size() / sizeof(Piece);
             run_released(threads, [&](Team& team) { return self.run(first, count, call, team); });

@@ -14,7 +14,9 @@ constexpr Index column_step = 64;  // A multiple of every tile's width, and whol
 
 struct Lines {
     std::int64_t offset, first, count;
-    bool operator==(const Lines& other) const { return offset == other.offset && first == other.first && count == other.count; }
+    bool operator==(const Lines& other) const {
+        return offset == other.offset && first == other.first && count == other.count;
+    }
 };
 
 Lines rows_of(const Piece& piece) { return {piece.a, piece.row, piece.rows}; }
@@ -45,12 +47,14 @@ struct Side {
     }
 
     bool is_packed(const Piece* pieces, Index piece) const {
-        return operand.slots == 0 || (piece >= operand.slots && lines_of(pieces[piece]) == lines_of(pieces[piece - operand.slots]));
+        return operand.slots == 0 ||
+               (piece >= operand.slots && lines_of(pieces[piece]) == lines_of(pieces[piece - operand.slots]));
     }
 
     void run_pack_task(const Piece* pieces, Index piece, Index task, Index k) const {
         const Lines lines = lines_of(pieces[piece]);
-        const Index first = task * lines_per_task(shape.width), count = std::min<Index>(lines_per_task(shape.width), lines.count - first);
+        const Index first = task * lines_per_task(shape.width),
+                    count = std::min<Index>(lines_per_task(shape.width), lines.count - first);
         if (count <= 0 || is_packed(pieces, piece)) return;
         Byte* const to = panels(piece) + first / shape.width * shape.bytes();
         std::int64_t* const sums = operand.sum_factor ? line_sums(piece) + first : nullptr;
@@ -70,19 +74,28 @@ struct Strip {
 class Run {
 public:
     Run(const Nest& nest, const Piece* pieces, const Call& call)
-        : nest_(nest), kernel_(nest.kernel), pieces_(pieces), call_(call),
-          filled_(divide_up(nest.k, elements_in(kernel_.number))), depth_(round_up(filled_, kernel_.depth_step)),
-          size_(size_of(kernel_.number)), sum_size_(nest.widens ? 4 : size_of(nest.sum)),
-          a_{nest.a, {kernel_.number, kernel_.rows, kernel_.a_group, depth_}, call.a, call.workspace, rows_of, kernel_.arrange_a},
-          b_{nest.b, {kernel_.number, kernel_.columns, kernel_.b_group, depth_}, call.b, call.workspace, columns_of, nullptr} {}
+        : nest_(nest),
+          kernel_(nest.kernel),
+          pieces_(pieces),
+          call_(call),
+          filled_(divide_up(nest.k, elements_in(kernel_.number))),
+          depth_(round_up(filled_, kernel_.depth_step)),
+          size_(size_of(kernel_.number)),
+          sum_size_(nest.widens ? 4 : size_of(nest.sum)),
+          a_{nest.a,           {kernel_.number, kernel_.rows, kernel_.a_group, depth_}, call.a, call.workspace, rows_of,
+             kernel_.arrange_a},
+          b_{nest.b, {kernel_.number, kernel_.columns, kernel_.b_group, depth_}, call.b, call.workspace, columns_of,
+             nullptr} {}
 
     bool pack_round(Index first, Index end, Team& team) const {
         if (nest_.k == 0) return true;
         const Index a_tasks = a_.pack_tasks(pieces_, first, end), each = a_tasks + b_.pack_tasks(pieces_, first, end);
         return team.for_each((end - first) * each, [&](Index index) {
             const Index piece = first + index / each, task = index % each;
-            if (task < a_tasks) a_.run_pack_task(pieces_, piece, task, nest_.k);
-            else b_.run_pack_task(pieces_, piece, task - a_tasks, nest_.k);
+            if (task < a_tasks)
+                a_.run_pack_task(pieces_, piece, task, nest_.k);
+            else
+                b_.run_pack_task(pieces_, piece, task - a_tasks, nest_.k);
         });
     }
 
@@ -95,10 +108,12 @@ public:
         const Index wanted = team.size() == 1 ? 1 : divide_up(team.size() * nest_.tasks_per_thread, end - first);
         // Blocks are of even height, and shorter than the cache allows where there are too few columns to share out.
         Index blocks = divide_up(rows, nest_.block_rows);
-        if (nest_.access == Access::packed) blocks = std::max(blocks, divide_up(wanted, divide_up(columns, column_step)));
+        if (nest_.access == Access::packed)
+            blocks = std::max(blocks, divide_up(wanted, divide_up(columns, column_step)));
         const Index height = round_up(divide_up(rows, blocks), kernel_.rows);
         blocks = divide_up(rows, height);
-        const Index span = std::min(nest_.task_columns, round_up(divide_up(columns, divide_up(wanted, blocks)), column_step));
+        const Index span =
+            std::min(nest_.task_columns, round_up(divide_up(columns, divide_up(wanted, blocks)), column_step));
         const Index each = blocks * divide_up(columns, span);
         // Tasks that run together share their columns of b, and write to different pages.
         return team.for_each((end - first) * each, [&](Index index) {
@@ -110,24 +125,32 @@ public:
 private:
     void run_task(Index index, Index row, Index height, Index column, Index span) const {
         const Piece& piece = pieces_[index];
-        const Index rows = std::min<Index>(height, piece.rows - row), end = std::min<Index>(column + span, piece.columns);
+        const Index rows = std::min<Index>(height, piece.rows - row),
+                    end = std::min<Index>(column + span, piece.columns);
         if (rows <= 0) return;
-        const Epilogue epilogue = nest_.epilogue.at(call_.out + piece.out, call_.c + piece.c, call_.bias + piece.bias, call_.alpha, call_.beta);
+        const Epilogue epilogue = nest_.epilogue.at(call_.out + piece.out, call_.c + piece.c, call_.bias + piece.bias,
+                                                    call_.alpha, call_.beta);
 
         alignas(64) Byte sums[sums_bytes];
         if (kernel_.enter) kernel_.enter();
         for (; column < end; column += nest_.strip_columns) {
             const Index columns = std::min(nest_.strip_columns, end - column), stride = round_up(columns, column_step);
             const Index kernel_bytes = round_up(rows, kernel_.rows) * stride * sum_size_;
-            const Strip strip{index, row, rows, column, columns, stride, sums, reinterpret_cast<std::int64_t*>(sums + kernel_bytes)};
+            const Strip strip{index,   row,    rows, column,
+                              columns, stride, sums, reinterpret_cast<std::int64_t*>(sums + kernel_bytes)};
             if (nest_.widens) std::fill_n(strip.totals, rows * stride, 0);
 
-            if (nest_.k == 0) std::memset(sums, 0, kernel_bytes);
-            else if (nest_.access == Access::packed) multiply_panels(strip);
-            else multiply_stream(strip);
+            if (nest_.k == 0)
+                std::memset(sums, 0, kernel_bytes);
+            else if (nest_.access == Access::packed)
+                multiply_panels(strip);
+            else
+                multiply_stream(strip);
 
-            if (nest_.widens) correct(strip, reinterpret_cast<std::uint64_t*>(strip.totals));
-            else if (nest_.sum == Number::int32 && nest_.k) correct(strip, reinterpret_cast<std::uint32_t*>(sums));
+            if (nest_.widens)
+                correct(strip, reinterpret_cast<std::uint64_t*>(strip.totals));
+            else if (nest_.sum == Number::int32 && nest_.k)
+                correct(strip, reinterpret_cast<std::uint32_t*>(sums));
             const void* const values = nest_.widens ? static_cast<void*>(strip.totals) : sums;
             epilogue.apply({values, nest_.sum, stride, piece.row + row, rows, piece.column + column, columns});
         }
@@ -175,7 +198,8 @@ private:
             } else {
                 const Index element = k * elements_in(kernel_.number);
                 block.b_stride = nest_.across ? b.column_stride : b.row_stride;
-                block.b = b.data + (nest_.across ? element : column) * block.b_stride + (nest_.across ? column : element) * b.bits / 8;
+                block.b = b.data + (nest_.across ? element : column) * block.b_stride +
+                          (nest_.across ? column : element) * b.bits / 8;
                 kernel_.multiply(block);
             }
             if (nest_.widens) widen(strip, 0, strip.columns);
@@ -185,13 +209,12 @@ private:
     void gather_along(Block block, const Matrix& b, Index column, Index k) const {
         alignas(64) Byte buffer[gather_bytes];
         block.b = buffer, block.b_stride = block.depth * size_of(nest_.weights);
-        const Index columns = block.columns, together = gather_bytes / block.b_stride;
+        const Index columns = block.columns, together = gather_bytes / block.b_stride / 8 * 8;
         Byte* const sums = static_cast<Byte*>(block.sums);
         for (Index first = 0; first < columns; first += together) {
             block.columns = std::min(together, columns - first), block.sums = sums + first * sum_size_;
-            for (Index j = 0; j < block.columns; ++j) {
-                read_numbers(nest_.weights, b, nest_.k, column + first + j, k, block.depth, buffer + j * block.b_stride);
-            }
+            read_patch(nest_.weights, b, nest_.k, {column + first, block.columns, k, block.depth}, buffer,
+                       block.b_stride);
             kernel_.multiply(block);
         }
     }
@@ -202,9 +225,8 @@ private:
         const Index depth = block.depth, together = gather_bytes / block.b_stride / 4 * 4;
         for (Index first = 0; first < depth; first += together) {
             block.depth = std::min(together, depth - first);
-            for (Index i = 0; i < block.depth; ++i) {
-                read_numbers(nest_.weights, b, column + block.columns, k + first + i, column, block.columns, buffer + i * block.b_stride);
-            }
+            read_patch(nest_.weights, b, column + block.columns, {k + first, block.depth, column, block.columns},
+                       buffer, block.b_stride);
             kernel_.multiply(block);
             block.a += block.depth * size_, block.accumulate = true;
         }
@@ -227,7 +249,8 @@ private:
             const Index count = std::min(column_step, strip.columns - first);
             Unsigned column_terms[column_step];
             for (Index j = 0; j < count; ++j) {
-                column_terms[j] = Unsigned(nest_.constant + (column_sums ? nest_.b.sum_factor * column_sums[strip.column + first + j] : 0));
+                column_terms[j] = Unsigned(
+                    nest_.constant + (column_sums ? nest_.b.sum_factor * column_sums[strip.column + first + j] : 0));
             }
             for (Index i = 0; i < strip.rows; ++i) {
                 const Unsigned row_term = Unsigned(row_sums ? nest_.a.sum_factor * row_sums[strip.row + i] : 0);

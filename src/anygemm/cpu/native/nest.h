@@ -37,10 +37,10 @@ struct Nest {
     Epilogue epilogue;
     Index k;
     Access access;
-    bool across;          // The kernel is an "axpy".
-    Number weights;       // What gathered lines are decoded to.
-    Number sum;           // What the epilogue receives.
-    bool widens;          // The kernel's int32 sums move to int64 after each depth block.
+    bool across;     // The kernel is an "axpy".
+    Number weights;  // What gathered lines are decoded to.
+    Number sum;      // What the epilogue receives.
+    bool widens;     // The kernel's int32 sums move to int64 after each depth block.
     // An integer result is scale * sum + constant + the two operands' line sums, each times its factor.
     std::int64_t scale, constant;
     Index block_rows, strip_columns;  // The sums that a thread holds at once.

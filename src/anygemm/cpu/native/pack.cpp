@@ -21,9 +21,17 @@ void sum_and_flip(const PackTask& task, Byte* __restrict bytes, Index count, Ind
     }
 }
 
+// Gives each of `count` nibbles a byte, in place. Only packing asks for nibbles, a chunk at a time.
+void spread_nibbles(Byte* bytes, Index count) {
+    Byte packed[chunk_bytes / 2];
+    std::memcpy(packed, bytes, divide_up(count, 2));
+    for (Index i = 0; i < divide_up(count, 2); ++i) bytes[2 * i] = packed[i] & 15, bytes[2 * i + 1] = packed[i] >> 4;
+}
+
 // Moves groups of `Bytes` from `lines` buffers to their places in a panel.
 template <int Bytes>
-void interleave(const Byte (*__restrict buffers)[chunk_bytes], Index lines, Index groups, Byte* __restrict to, Index width) {
+void interleave(const Byte (*__restrict buffers)[chunk_bytes], Index lines, Index groups, Byte* __restrict to,
+                Index width) {
     Index line = 0;
     if constexpr (Bytes == 4) {
         typedef std::uint32_t Four __attribute__((vector_size(16)));
@@ -33,7 +41,10 @@ void interleave(const Byte (*__restrict buffers)[chunk_bytes], Index lines, Inde
                 for (int i = 0; i < 4; ++i) std::memcpy(&in[i], buffers[line + i] + 4 * group, 16);
                 const Four a = {in[0][0], in[1][0], in[0][1], in[1][1]}, b = {in[2][0], in[3][0], in[2][1], in[3][1]};
                 const Four c = {in[0][2], in[1][2], in[0][3], in[1][3]}, d = {in[2][2], in[3][2], in[2][3], in[3][3]};
-                const Four out[4] = {{a[0], a[1], b[0], b[1]}, {a[2], a[3], b[2], b[3]}, {c[0], c[1], d[0], d[1]}, {c[2], c[3], d[2], d[3]}};
+                const Four out[4] = {{a[0], a[1], b[0], b[1]},
+                                     {a[2], a[3], b[2], b[3]},
+                                     {c[0], c[1], d[0], d[1]},
+                                     {c[2], c[3], d[2], d[3]}};
                 for (int i = 0; i < 4; ++i) std::memcpy(to + ((group + i) * width + line) * 4, &out[i], 16);
             }
         }
@@ -66,7 +77,7 @@ void pack_along(const PanelShape& shape, const PackTask& task) {
     for (Index panel_line = 0; panel_line < task.lines; panel_line += shape.width) {
         Byte* const panel = task.panels + panel_line / shape.width * shape.bytes();
         if (shape.width == 1) {
-            read_numbers(shape.number, task.source, task.k, task.first_line + panel_line, 0, filled, panel);
+            read_patch(shape.number, task.source, task.k, {task.first_line + panel_line, 1, 0, filled}, panel, 0);
             std::memset(panel + filled * size, 0, (shape.depth - filled) * size);
             continue;
         }
@@ -74,14 +85,14 @@ void pack_along(const PanelShape& shape, const PackTask& task) {
             const Index padded = std::min(chunk, shape.depth - first);
             for (Index lane = 0; lane < shape.width; lane += together) {
                 const Index lines = std::min(together, shape.width - lane);
+                const Index line = panel_line + lane, count = std::clamp<Index>(filled - first, 0, padded);
+                const Index present = count ? std::clamp<Index>(task.lines - line, 0, lines) : 0;
+                read_patch(shape.number, task.source, task.k, {task.first_line + line, present, first, count},
+                           buffers[0], chunk_bytes);
                 for (Index i = 0; i < lines; ++i) {
-                    const Index line = panel_line + lane + i;
-                    const Index count = line < task.lines ? std::clamp<Index>(filled - first, 0, padded) : 0;
-                    if (count) {
-                        read_numbers(shape.number, task.source, task.k, task.first_line + line, first, count, buffers[i]);
-                        sum_and_flip(task, buffers[i], count, line);
-                    }
-                    std::memset(buffers[i] + count * size, 0, (padded - count) * size);
+                    const Index used = i < present ? count : 0;
+                    if (used) sum_and_flip(task, buffers[i], used, line + i);
+                    std::memset(buffers[i] + used * size, 0, (padded - used) * size);
                 }
                 Byte* const to = panel + (first * shape.width + lane * shape.group) * size;
                 interleaver(shape.group * size)(buffers, lines, padded / shape.group, to, shape.width);
@@ -95,7 +106,8 @@ template <class T, int Run>
 void pack_across(const PanelShape& shape, const PackTask& task) {
     constexpr Index prefetch_rows = 16;
     const Matrix source = task.source.transposed();
-    const Index lines = task.lines, padded_lines = round_up(lines, shape.width), width = shape.width, group = shape.group;
+    const Index lines = task.lines, padded_lines = round_up(lines, shape.width), width = shape.width,
+                group = shape.group;
     T rows[Run][most_task_lines] = {}, words[most_task_lines][Run];
 
     for (Index k = 0; k < shape.depth; k += Run) {
@@ -105,7 +117,8 @@ void pack_across(const PanelShape& shape, const PackTask& task) {
                 continue;
             }
             if (source.packing == Packing::none) {
-                const Byte* const ahead = source.data + (k + i + prefetch_rows) * source.row_stride + task.first_line * source.column_stride;
+                const Byte* const ahead =
+                    source.data + (k + i + prefetch_rows) * source.row_stride + task.first_line * source.column_stride;
                 __builtin_prefetch(ahead);
                 __builtin_prefetch(ahead + (lines - 1) * source.column_stride);
             }
@@ -132,29 +145,38 @@ void pack_across(const PanelShape& shape, const PackTask& task) {
             if (group == Run) {
                 std::memcpy(to, words[first], width * sizeof words[0]);
             } else {
-                for (Index line = 0; line < width; ++line) std::memcpy(to + line * group * sizeof(T), words[first + line], sizeof words[0]);
+                for (Index line = 0; line < width; ++line)
+                    std::memcpy(to + line * group * sizeof(T), words[first + line], sizeof words[0]);
             }
         }
     }
 }
 
 bool runs_across(const PanelShape& shape, const PackTask& task) {
-    return elements_in(shape.number) == 1 && task.lines >= 8 && std::abs(task.source.row_stride) < std::abs(task.source.column_stride);
+    return elements_in(shape.number) == 1 && task.lines >= 8 &&
+           std::abs(task.source.row_stride) < std::abs(task.source.column_stride);
 }
 
 }  // namespace
 
-void read_numbers(Number number, const Matrix& source, Index k, Index line, Index first, Index count, void* numbers) {
-    Byte* const bytes = static_cast<Byte*>(numbers);
-    if (number == Number::bits) return read_bits(source, line, 8 * first, std::min(8 * count, k - 8 * first), bytes);
-    if (number == Number::nibbles) {  // Only packing asks for these, a chunk at a time.
-        Byte packed[chunk_bytes / 2];
-        read_bits(source, line, 4 * first, std::min(4 * count, k - 4 * first), packed);
-        for (Index i = 0; i < count / 2; ++i) bytes[2 * i] = packed[i] & 15, bytes[2 * i + 1] = packed[i] >> 4;
-        if (count % 2) bytes[count - 1] = packed[count / 2] & 15;
-        return;
+void read_patch(Number number, const Matrix& source, Index k, Patch patch, Byte* to, Index stride) {
+    const Index each = elements_in(number), first = each * patch.first, count = std::min(each * patch.count, k - first);
+    if (each == 1) {
+        return with_operand_type(number, [&](auto zero) {
+            for (Index i = 0; i < patch.lines; ++i)
+                read_row(source, patch.line + i, first, count, reinterpret_cast<decltype(zero)*>(to + i * stride));
+        });
     }
-    with_operand_type(number, [&](auto zero) { read_row(source, line, first, count, static_cast<decltype(zero)*>(numbers)); });
+    for (Index i = 0; i < patch.lines;) {
+        const bool eight =
+            source.packing == Packing::along_columns && (patch.line + i) % 8 == 0 && i + 8 <= patch.lines;
+        if (eight)
+            read_eight_bit_rows(source, patch.line + i, first, count, to + i * stride, stride);
+        else
+            read_bits(source, patch.line + i, first, count, to + i * stride);
+        i += eight ? 8 : 1;
+    }
+    for (Index i = 0; number == Number::nibbles && i < patch.lines; ++i) spread_nibbles(to + i * stride, patch.count);
 }
 
 void pack(const PanelShape& shape, const PackTask& task) {

@@ -17,7 +17,7 @@ struct PackTask {
     Matrix source;  // [lines, k]
     Index k;
     Index first_line, lines;  // At most `lines_per_task`.
-    bool flip;                // Flips the top bit of bytes, which moves them by 128 into the range that the kernel takes.
+    bool flip;  // Flips the top bit of bytes, which moves them by 128 into the range that the kernel takes.
     Byte* panels;
     std::int64_t* line_sums;  // If not null, receives the sum of each line of bytes, before the flip.
 };
@@ -29,7 +29,13 @@ constexpr Index lines_per_task(Index width) { return round_up(64, width); }
 
 void pack(const PanelShape& shape, const PackTask& task);
 
-// Reads the numbers [first, first + count) of a line of `k` elements, all of which hold at least one element.
-void read_numbers(Number number, const Matrix& source, Index k, Index line, Index first, Index count, void* numbers);
+// A rectangle of an operand. Each of its numbers holds at least one element.
+struct Patch {
+    Index line, lines;
+    Index first, count;  // In numbers.
+};
+
+// Reads a patch of a matrix whose lines have `k` elements. The lines land `stride` bytes apart.
+void read_patch(Number number, const Matrix& source, Index k, Patch patch, Byte* to, Index stride);
 
 }  // namespace anygemm

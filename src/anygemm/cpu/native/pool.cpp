@@ -53,9 +53,13 @@ public:
         ++generation_;
         const int sleepers = sleepers_, missing = helpers - (workers_ - sleepers);
         if (missing > 0) {
-            { const std::lock_guard lock(mutex_); }  // A worker that has just found no job is now waiting.
-            if (missing >= sleepers) work_.notify_all();
-            else for (int i = 0; i < missing; ++i) work_.notify_one();
+            {
+                const std::lock_guard lock(mutex_);
+            }  // A worker that has just found no job is now waiting.
+            if (missing >= sleepers)
+                work_.notify_all();
+            else
+                for (int i = 0; i < missing; ++i) work_.notify_one();
         }
         return true;
     }
@@ -79,7 +83,8 @@ private:
         pthread_attr_setstacksize(&attributes, stack_bytes);
         pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
         pthread_t thread;
-        const int error = pthread_create(&thread, &attributes, [](void* pool) { return static_cast<Pool*>(pool)->serve(); }, this);
+        const int error =
+            pthread_create(&thread, &attributes, [](void* pool) { return static_cast<Pool*>(pool)->serve(); }, this);
         pthread_attr_destroy(&attributes);
         return error == 0;
     }
@@ -98,7 +103,8 @@ private:
             ++inside_;  // Before the job is read: `finish` withdraws it first and counts second.
             Job* const job = job_;
             needed = !job || seats_-- > 0;
-            while (job && needed && job->run_one()) {}
+            while (job && needed && job->run_one()) {
+            }
             if (--inside_ == 0 && caller_sleeps_) {
                 const std::lock_guard lock(mutex_);
                 done_.notify_one();
@@ -123,8 +129,8 @@ Pool* pool = new Pool;
 }  // namespace
 
 bool Team::should_stop() {
-    if (!interrupted_ || Clock::now() - last_asked_ < poll_interval) return false;
-    const bool stop = interrupted_();
+    if (Clock::now() - last_asked_ < poll_interval) return false;
+    const bool stop = interrupted_(context_);
     last_asked_ = Clock::now();
     return stop;
 }
@@ -135,13 +141,7 @@ bool Team::run(Index count, void (*call)(const void*, Index), const void* closur
     const int helpers = int(std::min<Index>(size_, count)) - 1;
     const bool shared = helpers > 0 && workers.try_start(job, helpers);
     bool stopped = false;
-    try {
-        while (!stopped && job.run_one()) stopped = should_stop();
-    } catch (...) {  // An exiting interpreter unwinds a daemon thread that asks for the GIL; the job is on its stack.
-        job.next = count;
-        if (shared) workers.finish();
-        throw;
-    }
+    while (!stopped && job.run_one()) stopped = should_stop();
     if (stopped) job.next = count;
     if (shared) workers.finish();
     return !stopped;

@@ -10,8 +10,9 @@ namespace anygemm {
 // The threads that one call may use. It lives on the calling thread, which also works.
 class Team {
 public:
-    // Between its tasks, the calling thread asks `interrupted` every few hundredths of a second.
-    Team(int size, bool (*interrupted)()) : size_(size), interrupted_(interrupted) {}
+    // Between its tasks, the calling thread asks `interrupted(context)` every few hundredths of a second.
+    Team(int size, bool (*interrupted)(void*), void* context)
+        : size_(size), interrupted_(interrupted), context_(context) {}
 
     int size() const { return size_; }
 
@@ -28,7 +29,8 @@ private:
     bool should_stop();
 
     int size_;
-    bool (*interrupted_)();
+    bool (*interrupted_)(void*);
+    void* context_;
     Clock::time_point last_asked_ = Clock::now();
 };
 

@@ -47,7 +47,9 @@ struct Avx2 {
         return Floats(Integers(_mm256_permutevar8x32_ps(magnitudes, __m256i(top >> 28))) | (top & INT32_MIN));
     }
 
-    static Floats fma(Floats sum, Floats a, Floats b) { return Floats(_mm256_fmadd_ps(__m256(a), __m256(b), __m256(sum))); }
+    static Floats fma(Floats sum, Floats a, Floats b) {
+        return Floats(_mm256_fmadd_ps(__m256(a), __m256(b), __m256(sum)));
+    }
     static Integers add_pairs(Integers sum, Integers a, Integers b) {
         return Integers(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(a), __m256i(b))));
     }
@@ -65,7 +67,9 @@ struct Float32 : Lanes<float, 32> {
 };
 
 struct Float64 : Lanes<double, 32> {
-    static Vector add(Vector sum, Vector a, Vector b) { return Vector(_mm256_fmadd_pd(__m256d(a), __m256d(b), __m256d(sum))); }
+    static Vector add(Vector sum, Vector a, Vector b) {
+        return Vector(_mm256_fmadd_pd(__m256d(a), __m256d(b), __m256d(sum)));
+    }
 };
 
 // vpmaddubsw would saturate on full-range bytes, so they are packed as int16.
@@ -115,7 +119,8 @@ void multiply_nibbles(const Block& block) {
                 UNROLLED for (int k = 0; k < 3; ++k) {
                     const Byte* const entries = Tables.entries + load<std::uint16_t>(a + 4 * k + 2 * pair);
                     const __m256i table = _mm256_broadcastsi128_si256(load<__m128i>(entries));
-                    UNROLLED for (int j = 0; j < 2; ++j) counts[j] += Octets(_mm256_shuffle_epi8(table, load<__m256i>(b + 64 * k + 32 * j)));
+                    UNROLLED for (int j = 0; j < 2; ++j) counts[j] +=
+                        Octets(_mm256_shuffle_epi8(table, load<__m256i>(b + 64 * k + 32 * j)));
                 }
                 UNROLLED for (int j = 0; j < 2; ++j) {
                     plain[pair][j] += counts[j];
@@ -147,7 +152,8 @@ void multiply_nibbles(const Block& block) {
             std::int32_t* const out = static_cast<std::int32_t*>(block.sums) + i * block.sums_stride + 32 * j;
             UNROLLED for (int part = 0; part < 4; ++part) {
                 const __m256i counts = _mm256_cvtepu16_epi32(eights[part]);
-                store(out + 8 * part, block.accumulate ? _mm256_add_epi32(counts, load<__m256i>(out + 8 * part)) : counts);
+                store(out + 8 * part,
+                      block.accumulate ? _mm256_add_epi32(counts, load<__m256i>(out + 8 * part)) : counts);
             }
         }
     }

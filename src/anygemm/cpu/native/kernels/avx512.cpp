@@ -46,7 +46,9 @@ struct Avx512 {
         return Floats(_mm512_permutexvar_ps(__m512i(top >> 28), __m512(values)));
     }
 
-    static Floats fma(Floats sum, Floats a, Floats b) { return Floats(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(sum))); }
+    static Floats fma(Floats sum, Floats a, Floats b) {
+        return Floats(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(sum)));
+    }
     static Integers add_pairs(Integers sum, Integers a, Integers b) {
         return Integers(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
     }
@@ -62,16 +64,22 @@ struct Float32 : Lanes<float, 64> {
 };
 
 struct Float64 : Lanes<double, 64> {
-    static Vector add(Vector sum, Vector a, Vector b) { return Vector(_mm512_fmadd_pd(__m512d(a), __m512d(b), __m512d(sum))); }
+    static Vector add(Vector sum, Vector a, Vector b) {
+        return Vector(_mm512_fmadd_pd(__m512d(a), __m512d(b), __m512d(sum)));
+    }
 };
 
 struct UnsignedBySigned : Lanes<std::int32_t, 64, 4> {
-    static Vector add(Vector sum, Vector a, Vector b) { return Vector(_mm512_dpbusd_epi32(__m512i(sum), __m512i(a), __m512i(b))); }
+    static Vector add(Vector sum, Vector a, Vector b) {
+        return Vector(_mm512_dpbusd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+    }
 };
 
 template <class Op>
 struct CountBits : Lanes<std::int32_t, 64, 4> {
-    static Vector add(Vector sum, Vector a, Vector b) { return sum + Vector(_mm512_popcnt_epi32(__m512i(Op::of(a, b)))); }
+    static Vector add(Vector sum, Vector a, Vector b) {
+        return sum + Vector(_mm512_popcnt_epi32(__m512i(Op::of(a, b))));
+    }
 };
 
 constexpr Kernel kernels[] = {

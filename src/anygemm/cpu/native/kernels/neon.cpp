@@ -19,7 +19,9 @@ struct Neon {
     static Integers signed_lanes(const Byte* codes) {
         return Integers(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(four_bytes(codes))))));
     }
-    static Integers unsigned_lanes(const Byte* codes) { return Integers(vmovl_u16(vget_low_u16(vmovl_u8(four_bytes(codes))))); }
+    static Integers unsigned_lanes(const Byte* codes) {
+        return Integers(vmovl_u16(vget_low_u16(vmovl_u8(four_bytes(codes)))));
+    }
     static Integers short_lanes(const Byte* codes) { return Integers(vmovl_u16(load<uint16x4_t>(codes))); }
 
     static Integers nibble_words(const Byte* codes) {
@@ -46,7 +48,9 @@ struct Neon {
         return Floats(vcvtq_n_f32_s32(int32x4_t(vqtbl1q_s8(int8x16_t(doubled), codes)), 25));
     }
 
-    static Floats fma(Floats sum, Floats a, Floats b) { return Floats(vfmaq_f32(float32x4_t(sum), float32x4_t(a), float32x4_t(b))); }
+    static Floats fma(Floats sum, Floats a, Floats b) {
+        return Floats(vfmaq_f32(float32x4_t(sum), float32x4_t(a), float32x4_t(b)));
+    }
     static Integers add_pairs(Integers sum, Integers a, Integers b) {
         const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
         return Integers(vmlal_high_s16(vmlal_s16(int32x4_t(sum), vget_low_s16(x), vget_low_s16(y)), x, y));
@@ -61,11 +65,15 @@ struct Float32 : Lanes<float, 16> {
 };
 
 struct Float64 : Lanes<double, 16> {
-    static Vector add(Vector sum, Vector a, Vector b) { return Vector(vfmaq_f64(float64x2_t(sum), float64x2_t(a), float64x2_t(b))); }
+    static Vector add(Vector sum, Vector a, Vector b) {
+        return Vector(vfmaq_f64(float64x2_t(sum), float64x2_t(a), float64x2_t(b)));
+    }
 };
 
 struct SignedDot : Lanes<std::int32_t, 16, 4> {
-    static Vector add(Vector sum, Vector a, Vector b) { return Vector(vdotq_s32(int32x4_t(sum), int8x16_t(a), int8x16_t(b))); }
+    static Vector add(Vector sum, Vector a, Vector b) {
+        return Vector(vdotq_s32(int32x4_t(sum), int8x16_t(a), int8x16_t(b)));
+    }
 };
 
 // cnt counts each byte; a dot product with ones adds the four bytes of each column.

@@ -87,9 +87,9 @@ void plain_axpy(const Block& block) {
     }
 }
 
-#define PLAIN_PAIR(name, number, Input, Weight, Sum, partials)                                      \
+#define PLAIN_PAIR(name, number, Input, Weight, Sum, partials)                                    \
     stream_kernel("dot " name, "multiply, add", plain_dot<Input, Weight, Sum, partials>, number), \
-    stream_kernel("axpy " name, "multiply, add", plain_axpy<Input, Weight, Sum>, number)
+        stream_kernel("axpy " name, "multiply, add", plain_axpy<Input, Weight, Sum>, number)
 
 using std::int16_t, std::int32_t, std::int8_t, std::uint64_t;
 

@@ -21,7 +21,8 @@ struct Pair {
     Vector low, high;
 };
 
-constexpr Kernel stream_kernel(const char* name, const char* instruction, void (*multiply)(const Block&), Number number) {
+constexpr Kernel stream_kernel(const char* name, const char* instruction, void (*multiply)(const Block&),
+                               Number number) {
     return {name, instruction, multiply, number, 1, 1, line_padding, 1, line_padding};
 }
 
@@ -87,7 +88,9 @@ template <class Isa>
 struct Decode {
     using Floats = typename Isa::Floats;
     static Floats float32(const Byte* codes) { return load<Floats>(codes); }
-    static Floats bfloat16(const Byte* codes) { return Floats(typename Vectors<Isa>::Unsigned(Isa::short_lanes(codes)) << 16); }
+    static Floats bfloat16(const Byte* codes) {
+        return Floats(typename Vectors<Isa>::Unsigned(Isa::short_lanes(codes)) << 16);
+    }
     static Floats e2m1(const Byte* codes) { return Isa::e2m1(Isa::nibble_lanes(codes)); }
     template <class Codes>
     static Floats integer(const Byte* codes) {
@@ -138,7 +141,8 @@ void dot_rows(const Block& block, Index row, Index column, Index end) {
     for (; column < end; column += Columns) {
         typename Product::Vector sums[Rows][Columns] = {};
         const Byte* lines[Columns];
-        UNROLLED for (int j = 0; j < Columns; ++j) lines[j] = block.b + (column + j < end ? column + j : column) * block.b_stride;
+        UNROLLED for (int j = 0; j < Columns; ++j) lines[j] =
+            block.b + (column + j < end ? column + j : column) * block.b_stride;
         const Byte* a = block.a + row * a_stride;
         const auto add = [&](int j, const Byte* codes) __attribute__((always_inline)) {
             const auto weights = Product::along(codes);
@@ -163,7 +167,8 @@ void dot_rows(const Block& block, Index row, Index column, Index end) {
 
 template <class Product>
 void multiply_dot(const Block& block) {
-    constexpr decltype(&dot_rows<Product, 1>) by_rows[] = {dot_rows<Product, 1>, dot_rows<Product, 2>, dot_rows<Product, 3>, dot_rows<Product, 4>};
+    constexpr decltype(&dot_rows<Product, 1>) by_rows[] = {dot_rows<Product, 1>, dot_rows<Product, 2>,
+                                                           dot_rows<Product, 3>, dot_rows<Product, 4>};
     constexpr Index cached_columns = 16;  // Later rows find these lines in the cache.
     for (Index column = 0; column < block.columns; column += cached_columns) {
         const Index end = column + cached_columns < block.columns ? column + cached_columns : block.columns;
@@ -183,7 +188,8 @@ void axpy_rows(const Block& block, Index row, Index k) {
     const bool accumulate = block.accumulate || k > 0;
     auto* const out = static_cast<typename Product::Sum*>(block.sums) + row * sums_stride;
     Input a[Rows][Depth];
-    for (int i = 0; i < Rows; ++i) std::memcpy(a[i], block.a + (row + i) * block.a_stride + k * sizeof(Input), sizeof a[i]);
+    for (int i = 0; i < Rows; ++i)
+        std::memcpy(a[i], block.a + (row + i) * block.a_stride + k * sizeof(Input), sizeof a[i]);
 
     const auto add = [&](Index column, const Byte* codes, Index stride) __attribute__((always_inline)) {
         Pair<Vector> sums[Rows];
@@ -251,28 +257,32 @@ void multiply_bit_dot(const Block& block) {
 template <class Isa, class Codes>
 using IntegersAsFloats = Twice<Isa, Codes::bits, Decode<Isa>::template integer<Codes>>;
 
-#define STREAM_PAIR(name, instruction, number, ...)                               \
+#define STREAM_PAIR(name, instruction, number, ...)                             \
     stream_kernel("dot " name, instruction, multiply_dot<__VA_ARGS__>, number), \
-    stream_kernel("axpy " name, instruction, multiply_axpy<__VA_ARGS__>, number)
+        stream_kernel("axpy " name, instruction, multiply_axpy<__VA_ARGS__>, number)
 
 // The rows of a kernel table for every format of weights that is decoded in registers.
-#define STREAM_KERNELS(Isa, fma, madd, popcount)                                                                     \
-    STREAM_PAIR("float32 float32", fma, Number::float32, FloatProduct<Isa, Twice<Isa, 32, Decode<Isa>::float32>>),   \
-    STREAM_PAIR("float32 bfloat16", fma, Number::float32, FloatProduct<Isa, Twice<Isa, 16, Decode<Isa>::bfloat16>>), \
-    STREAM_PAIR("float32 float16", fma, Number::float32, FloatProduct<Isa, Floating<Isa, 16, Isa::float16>>),        \
-    STREAM_PAIR("float32 e4m3", fma, Number::float32, FloatProduct<Isa, Floating<Isa, 8, Isa::e4m3>>),               \
-    STREAM_PAIR("float32 e5m2", fma, Number::float32, FloatProduct<Isa, Floating<Isa, 8, Isa::e5m2>>),               \
-    STREAM_PAIR("float32 e2m1", fma, Number::float32, FloatProduct<Isa, Twice<Isa, 4, Decode<Isa>::e2m1>>),          \
-    STREAM_PAIR("float32 int8", fma, Number::float32, FloatProduct<Isa, IntegersAsFloats<Isa, Bytes<Isa, true>>>),   \
-    STREAM_PAIR("float32 uint8", fma, Number::float32, FloatProduct<Isa, IntegersAsFloats<Isa, Bytes<Isa, false>>>), \
-    STREAM_PAIR("float32 int4", fma, Number::float32, FloatProduct<Isa, IntegersAsFloats<Isa, Nibbles<Isa, true>>>), \
-    STREAM_PAIR("float32 uint4", fma, Number::float32, FloatProduct<Isa, IntegersAsFloats<Isa, Nibbles<Isa, false>>>), \
-    STREAM_PAIR("int8 int8", madd, Number::int16, IntegerProduct<Isa, Bytes<Isa, true>>),                            \
-    STREAM_PAIR("int8 uint8", madd, Number::int16, IntegerProduct<Isa, Bytes<Isa, false>>),                          \
-    STREAM_PAIR("int8 int4", madd, Number::int16, IntegerProduct<Isa, Nibbles<Isa, true>>),                          \
-    STREAM_PAIR("int8 uint4", madd, Number::int16, IntegerProduct<Isa, Nibbles<Isa, false>>),                        \
-    stream_kernel("dot xor bin", popcount, multiply_bit_dot<Xor>, Number::bits),                                     \
-    stream_kernel("dot and bin", popcount, multiply_bit_dot<And>, Number::bits)
+#define STREAM_KERNELS(Isa, fma, madd, popcount)                                                                       \
+    STREAM_PAIR("float32 float32", fma, Number::float32, FloatProduct<Isa, Twice<Isa, 32, Decode<Isa>::float32>>),     \
+        STREAM_PAIR("float32 bfloat16", fma, Number::float32,                                                          \
+                    FloatProduct<Isa, Twice<Isa, 16, Decode<Isa>::bfloat16>>),                                         \
+        STREAM_PAIR("float32 float16", fma, Number::float32, FloatProduct<Isa, Floating<Isa, 16, Isa::float16>>),      \
+        STREAM_PAIR("float32 e4m3", fma, Number::float32, FloatProduct<Isa, Floating<Isa, 8, Isa::e4m3>>),             \
+        STREAM_PAIR("float32 e5m2", fma, Number::float32, FloatProduct<Isa, Floating<Isa, 8, Isa::e5m2>>),             \
+        STREAM_PAIR("float32 e2m1", fma, Number::float32, FloatProduct<Isa, Twice<Isa, 4, Decode<Isa>::e2m1>>),        \
+        STREAM_PAIR("float32 int8", fma, Number::float32, FloatProduct<Isa, IntegersAsFloats<Isa, Bytes<Isa, true>>>), \
+        STREAM_PAIR("float32 uint8", fma, Number::float32,                                                             \
+                    FloatProduct<Isa, IntegersAsFloats<Isa, Bytes<Isa, false>>>),                                      \
+        STREAM_PAIR("float32 int4", fma, Number::float32,                                                              \
+                    FloatProduct<Isa, IntegersAsFloats<Isa, Nibbles<Isa, true>>>),                                     \
+        STREAM_PAIR("float32 uint4", fma, Number::float32,                                                             \
+                    FloatProduct<Isa, IntegersAsFloats<Isa, Nibbles<Isa, false>>>),                                    \
+        STREAM_PAIR("int8 int8", madd, Number::int16, IntegerProduct<Isa, Bytes<Isa, true>>),                          \
+        STREAM_PAIR("int8 uint8", madd, Number::int16, IntegerProduct<Isa, Bytes<Isa, false>>),                        \
+        STREAM_PAIR("int8 int4", madd, Number::int16, IntegerProduct<Isa, Nibbles<Isa, true>>),                        \
+        STREAM_PAIR("int8 uint4", madd, Number::int16, IntegerProduct<Isa, Nibbles<Isa, false>>),                      \
+        stream_kernel("dot xor bin", popcount, multiply_bit_dot<Xor>, Number::bits),                                   \
+        stream_kernel("dot and bin", popcount, multiply_bit_dot<And>, Number::bits)
 
 }  // namespace
 }  // namespace anygemm

@@ -63,7 +63,8 @@ void multiply_tile(const Block& block) {
 template <class Step, int Rows, int Vectors>
 constexpr Kernel tile_kernel(const char* name, const char* instruction, Number number, bool unsigned_a = false) {
     constexpr int columns = Vectors * sizeof(typename Step::Vector) / sizeof(typename Step::Lane), group = Step::group;
-    return {name, instruction, multiply_tile<Step, Rows, Vectors>, number, Rows, columns, group, group, group, unsigned_a};
+    return {name,  instruction, multiply_tile<Step, Rows, Vectors>, number, Rows, columns, group, group,
+            group, unsigned_a};
 }
 
 template <class T, int Bytes, int Group = 1>

@@ -1,0 +1,121 @@
+"""Settings, threads, forks and signals."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import anygemm as ag
+from anygemm import cpu
+from anygemm.cpu.settings import INSTRUCTION_SETS
+
+
+def run_python(code, **environment):
+    source = "import numpy as np, anygemm as ag\n" + textwrap.dedent(code)
+    command = [sys.executable, "-c", source]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def operands(rng, m=200, n=330, k=500):
+    a, b = rng.integers(-128, 128, (m, k), np.int8), rng.integers(-128, 128, (k, n), np.int8)
+    return a, b, a.astype(np.float64) @ b.astype(np.float64)
+
+
+def test_a_forced_instruction_set_is_the_one_that_runs(rng, instruction_set):
+    a, b, _ = operands(rng)
+    assert ag.get_instruction_set() == ag.plan(a, b).sku.architecture == instruction_set
+
+
+def test_bad_settings_name_the_cause():
+    with pytest.raises(ag.InvalidProblem, match=r"'sse9'.*portable"):
+        ag.set_instruction_set("sse9")
+    with pytest.raises(ag.Unsupported, match="lacks"):
+        ag.set_instruction_set(next(name for name in INSTRUCTION_SETS if name not in cpu.instruction_sets()))
+    for count in (0, -1, 1.5, "2", 10**6):
+        with pytest.raises(ag.InvalidProblem, match="thread count"):
+            ag.set_num_threads(count)
+
+
+def test_the_environment_sets_the_defaults_and_nothing_native_loads_early():
+    code = """
+        import sys, anygemm.cpu
+        print(ag.get_num_threads(), "anygemm.cpu._native" in sys.modules, ag.get_instruction_set())
+    """
+    assert run_python(code, ANYGEMM_NUM_THREADS="5", ANYGEMM_CPU_ISA="Portable") == ["5", "False", "portable"]
+
+
+def test_a_bad_environment_names_the_variable():
+    code = """
+        for setting in (ag.get_num_threads, ag.get_instruction_set):
+            try:
+                setting()
+            except ag.InvalidProblem as error:
+                print(str(error).split()[0])
+    """
+    variables = {"ANYGEMM_NUM_THREADS": "many", "ANYGEMM_CPU_ISA": "mmx"}
+    assert run_python(code, **variables) == list(variables)
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("threads", [1, 3, 16])
+def test_any_thread_count(rng, threads):
+    ag.set_num_threads(threads)
+    for shape in ((300, 530, 700), (700, 20, 900), (2, 3000, 1500)):
+        a, b, expected = operands(rng, *shape)
+        np.testing.assert_array_equal(ag.matmul(a, b), expected)
+
+
+@pytest.mark.usefixtures("instruction_set")
+def test_many_callers_at_once(rng):
+    ag.set_num_threads(4)
+    problems = [operands(rng) for _ in range(4)] * 12
+    with ThreadPoolExecutor(6) as callers:
+        results = list(callers.map(lambda problem: ag.matmul(*problem[:2]), problems))
+    for result, (_, _, expected) in zip(results, problems, strict=True):
+        np.testing.assert_array_equal(result, expected)
+
+
+def test_a_child_forked_during_a_product_can_multiply():
+    code = """
+        import os, threading
+        a = np.ones((400, 400), np.int8)
+        ag.matmul(a, a)
+
+        def keep_busy():
+            while True:
+                ag.matmul(a, a)
+
+        threading.Thread(target=keep_busy, daemon=True).start()
+        for _ in range(4):
+            if (child := os.fork()) == 0:
+                os._exit(0 if (ag.matmul(a, a) == 400).all() else 1)
+            print(os.waitpid(child, 0)[1])
+    """
+    assert run_python(code, ANYGEMM_NUM_THREADS="3") == ["0"] * 4
+
+
+def test_ctrl_c_stops_a_long_product_and_other_threads_run_meanwhile():
+    code = """
+        import os, signal, threading, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        a = np.broadcast_to(np.int8(1), (4096, 1 << 15))
+        out = np.zeros((4096, 4096), np.int32)
+
+        def interrupt_once_started():
+            while not out[0, 0]:
+                time.sleep(0.001)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        threading.Thread(target=interrupt_once_started, daemon=True).start()
+        try:
+            ag.matmul(a, a.T, out=out)
+        except KeyboardInterrupt:
+            print(out[-1, -1], ag.matmul(a[:99], a[:99].T).min())
+    """
+    assert run_python(code, ANYGEMM_NUM_THREADS="2", ANYGEMM_CPU_ISA="portable") == ["0", str(1 << 15)]
