@@ -8,6 +8,7 @@ from typing import Literal, get_args
 
 from anygemm.contract.layout import Layout, Order
 from anygemm.contract.products import default_result, sum_format
+from anygemm.contract.scaling import Scaling
 from anygemm.errors import InvalidProblem
 from anygemm.formats.table import Format
 
@@ -65,6 +66,8 @@ class GemmDescriptor:
     grouped: bool
     epilogue: Epilogue
     bit_op: BitOp | None
+    a_scaling: Scaling | None
+    b_scaling: Scaling | None
 
     def __init__(
         self,
@@ -83,13 +86,19 @@ class GemmDescriptor:
         grouped: bool = False,
         epilogue: Epilogue | None = None,
         bit_op: BitOp | None = None,
+        a_scaling: Scaling | None = None,
+        b_scaling: Scaling | None = None,
     ) -> None:
         m, n, k = _size("m", m), _size("n", n), _size("k", k)
         batch = tuple(_size("batch", size) for size in batch)
         if grouped and len(batch) != 1:
             raise InvalidProblem(f"batch is {batch}; a grouped product needs batch=(groups,)")
         a, b, epilogue = Format(a_format), Format(b_format), epilogue or Epilogue()
-        out = default_result(a, b, bool(epilogue)) if out_format is None else Format(out_format)
+        scaled = bool(a_scaling or b_scaling)
+        default = default_result(a, b, bool(epilogue), signs=bit_op == "sign", scaled=scaled)
+        out = default if out_format is None else Format(out_format)
+        if scaled and "complex" in (a.family, b.family):
+            raise InvalidProblem(f"{a} x {b} is complex and takes no scales; dequantize the scaled operand first")
         _check_complex(sum_format(a, b), out, epilogue)
 
         def resolve(layout: Layout | Order, format: Format, *shape: int) -> Layout:
@@ -111,7 +120,9 @@ class GemmDescriptor:
             "batch": batch,
             "grouped": grouped,
             "epilogue": epilogue,
-            "bit_op": _resolve_bit_op(bit_op, a, b, epilogue),
+            "bit_op": _resolve_bit_op(bit_op, a, b, epilogue, scaled),
+            "a_scaling": a_scaling,
+            "b_scaling": b_scaling,
         }
         for name, value in fields.items():
             object.__setattr__(self, name, value)
@@ -119,9 +130,14 @@ class GemmDescriptor:
             raise InvalidProblem(f"out is {out} packed along M; results are packed along N, the last axis")
 
     @property
+    def scaled(self) -> bool:
+        """Whether either operand has scales."""
+        return bool(self.a_scaling or self.b_scaling)
+
+    @property
     def sum_format(self) -> Format:
         """The arithmetic of the sum: `int64` or `uint64` for integers, else a float format."""
-        return sum_format(self.a_format, self.b_format)
+        return sum_format(self.a_format, self.b_format, signs=self.bit_op == "sign", scaled=self.scaled)
 
     @property
     def epilogue_format(self) -> Format:
@@ -135,10 +151,10 @@ def _size(name: str, value: int) -> int:
     return operator.index(value)
 
 
-def _resolve_bit_op(bit_op: BitOp | None, a: Format, b: Format, epilogue: Epilogue) -> BitOp | None:
+def _resolve_bit_op(bit_op: BitOp | None, a: Format, b: Format, epilogue: Epilogue, scaled: bool) -> BitOp | None:
     if bit_op not in (None, *get_args(BitOp)):
         raise InvalidProblem(f"bit_op is {bit_op!r}; use 'xor', 'and' or 'sign'")
-    if a is b is Format.bin:
+    if a is b is Format.bin and not scaled:
         if epilogue:
             steps = ", ".join(epilogue.steps)
             raise InvalidProblem(f"a product of two bin operands takes no epilogue ({steps}); apply it to the result")
@@ -146,7 +162,9 @@ def _resolve_bit_op(bit_op: BitOp | None, a: Format, b: Format, epilogue: Epilog
     if bit_op and Format.bin not in (a, b):
         raise InvalidProblem(f"bit_op is {bit_op!r}, but {a} x {b} has no bin operand; use ag.view or ag.cast for bits")
     if bit_op == "xor":
-        raise InvalidProblem(f"bit_op 'xor' needs two bin operands, not {a} x {b}; use 'and' (0, 1) or 'sign' (-1, 1)")
+        raise InvalidProblem(
+            f"bit_op 'xor' needs two bin operands with no scales, and this is {a} x {b}; use 'and' (0, 1) or 'sign' (-1, 1)"
+        )
     return "sign" if bit_op == "sign" else None
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from anygemm.contract.precision import PrecisionGuarantee
+from anygemm.contract.scaling import NO_SCALES, Scales
 from anygemm.contract.sku import KernelSku
 from anygemm.formats.storage import Storage
 
@@ -25,6 +26,7 @@ class Geometry(NamedTuple):
 
 
 # One address for each field of `Geometry`, in that order (0 where absent), and then the workspace's.
+# In a scaled product, one for each field of a's `Scales` follows, and then one for each of b's.
 Pointers = tuple[int, ...]
 # Takes pointers, alpha, beta and a CUDA stream handle (0 on the CPU). It trusts them: the caller has checked.
 Runner = Callable[[Pointers, complex, complex, int], None]
@@ -48,5 +50,5 @@ class Program(Protocol):
     def explain(self) -> list[str]:
         """One line for each choice made."""
 
-    def bind(self, geometry: Geometry) -> Runner:
+    def bind(self, geometry: Geometry, scales: tuple[Scales, Scales] = NO_SCALES) -> Runner:
         """Fix the strides, which the descriptor's layouts admit. The runner is thread-safe."""

@@ -24,7 +24,9 @@ class Placed(NamedTuple):
     @property
     def strides(self) -> list[int]:
         """The strides, with 0 for an axis of one slot, whose own is arbitrary."""
-        return [stride if slots > 1 else 0 for slots, stride in zip(self.storage.slots, self.storage.strides, strict=True)]
+        return [
+            stride if slots > 1 else 0 for slots, stride in zip(self.storage.slots, self.storage.strides, strict=True)
+        ]
 
     @property
     def row_bytes(self) -> int:

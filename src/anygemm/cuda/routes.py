@@ -87,7 +87,7 @@ class Route:
 
 def find_route(a: Format, b: Format, bit_op: BitOp | None, capability: int, units: Container[Unit]) -> Route | None:
     """The fastest instruction of these units that computes the contract's sum."""
-    total = sum_format(a, b)
+    total = sum_format(a, b, signs=bit_op == "sign")
     for instruction in INSTRUCTIONS:
         if instruction.unit not in units or capability not in instruction.capabilities:
             continue

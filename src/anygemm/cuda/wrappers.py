@@ -49,7 +49,9 @@ def mma_sync_wrapper(route: Route, capability: int, promotes: bool, swapped: boo
         d_list, a_list, b_list = ("{" + ", ".join(f"%{next(places)}" for _ in each) + "}" for each in (sums, a, b))
         outputs = ", ".join(f'"+{_CONSTRAINTS[route.accumulator]}"({each})' for each in sums)
         inputs = ", ".join(f'"{"d" if route.accumulator is Format.float64 else "r"}"({each})' for each in a + b)
-        return f'asm volatile("mma.sync.aligned.{name} {d_list}, {a_list}, {b_list}, {d_list};" : {outputs} : {inputs});'
+        return (
+            f'asm volatile("mma.sync.aligned.{name} {d_list}, {a_list}, {b_list}, {d_list};" : {outputs} : {inputs});'
+        )
 
     d, a, b, part = ([f"{array}[{i}]" for i in range(size)] for array, size in zip("dabp", (4, 4, 2, 4), strict=True))
     if route.accumulator is Format.float64:

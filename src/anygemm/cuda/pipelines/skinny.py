@@ -114,7 +114,9 @@ class SkinnyKernel(Kernel):
             "OUT_ALIGNMENT": math.gcd(problem.out.unit, problem.out.storage.slot_bytes),
         }
         for name, side, loaded in zip(("Wide", "Thin"), self.sides, self.loaded_formats, strict=True):
-            constants[f"{name}Format"] = format_type(loaded, side.widening.reading if self.reads(side) else Reading.VALUE)
+            constants[f"{name}Format"] = format_type(
+                loaded, side.widening.reading if self.reads(side) else Reading.VALUE
+            )
             constants[f"{name}MmaFormat"] = format_type(side.widening.math)
         wrapper = mma_sync_wrapper(task.route, task.target.capability, task.promotes, not self.wide_is_a)
         source = KernelSource("skinny.cuh", config_header(constants, wrapper), task.target.architecture)

@@ -139,7 +139,13 @@ def candidates(task: Task) -> Iterator[WgmmaKernel]:
             room = task.target.shared_bytes - _BARRIER_BYTES - 2 * tile_m * 128
             stages = min(room // ((tile_m + tile_n) * STEP_BYTES), _MOST_STAGES)
             kernel = WgmmaKernel(
-                task=task, roles=roles, tile_m=tile_m, tile_n=tile_n, stages=stages, splits=splits, split_steps=split_steps
+                task=task,
+                roles=roles,
+                tile_m=tile_m,
+                tile_n=tile_n,
+                stages=stages,
+                splits=splits,
+                split_steps=split_steps,
             )
             if tile_m <= 256 and kernel.fits_registers:
                 yield kernel

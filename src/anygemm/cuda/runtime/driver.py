@@ -53,7 +53,7 @@ def device_count() -> int:
 
 def attribute(device: int, name: str) -> int:
     """A `CU_DEVICE_ATTRIBUTE_` value."""
-    return int(call("cuDeviceGetAttribute", api().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
+    return int(call("cuDeviceGetAttribute", getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
 
 
 @functools.cache

@@ -86,11 +86,15 @@ class _Template:
 
     def __init__(self, device: int, launch: Launch) -> None:
         if launch.blocks > _MOST_BLOCKS:
-            raise Unsupported(f"the problem needs {launch.blocks:,} blocks, more than one launch has; cut it into parts")
+            raise Unsupported(
+                f"the problem needs {launch.blocks:,} blocks, more than one launch has; cut it into parts"
+            )
         self._launch = launch
         self._function = _load(launch.source, device, launch.shared_bytes)
         self._attributes = _launch_attributes(device)
-        self._maps = [(_MAP_BYTES * i, each.address, _map_arguments(each)) for i, each in enumerate(launch.maps) if each]
+        self._maps = [
+            (_MAP_BYTES * i, each.address, _map_arguments(each)) for i, each in enumerate(launch.maps) if each
+        ]
         self._addresses: list[tuple[int, Address]] = []
         self._scalars: list[tuple[int, Scalar]] = []
         packed = bytearray(_MAP_BYTES * len(launch.maps))
@@ -108,7 +112,9 @@ class _Template:
         self._packed = bytes(packed.ljust(self._list_offset + 8, b"\0"))
         self._buffer_type = ctypes.c_char * len(self._packed)
 
-    def fill(self, pointers: tuple[int, ...], scalars: tuple[complex, ...], stream: int) -> tuple[Any, Any, int, object]:
+    def fill(
+        self, pointers: tuple[int, ...], scalars: tuple[complex, ...], stream: int
+    ) -> tuple[Any, Any, int, object]:
         """The arguments of `cuLaunchKernelEx`, and the buffer that they point into."""
         api, launch = driver.api(), self._launch
         buffer = self._buffer_type.from_buffer_copy(self._packed)
@@ -141,7 +147,7 @@ def _map_arguments(tensor_map: TensorMap) -> tuple[Any, tuple[Any, ...]]:
         [api.cuuint32_t(size) for size in (*tensor_map.box, 1)],
         [api.cuuint32_t(1)] * 3,
         api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        api.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{tensor_map.box[0]}B"],
+        getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor_map.box[0]}B"),
         api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
