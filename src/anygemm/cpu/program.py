@@ -9,6 +9,7 @@ import numpy as np
 from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.precision import PrecisionGuarantee
 from anygemm.contract.program import Geometry, Pointers, Runner
+from anygemm.contract.scaling import NO_SCALES, Scales
 from anygemm.contract.sku import gemm_sku
 from anygemm.cpu.arithmetic import product_name
 from anygemm.cpu.blas import BlasRoute, blas_takes
@@ -68,8 +69,8 @@ class CpuProgram:
         """One line for each choice made."""
         return list(self._notes)
 
-    def bind(self, geometry: Geometry) -> Runner:
-        """Fix the strides."""
+    def bind(self, geometry: Geometry, scales: tuple[Scales, Scales] = NO_SCALES) -> Runner:
+        """Fix the strides. `select` has refused a product with scales."""
         if self._descriptor.grouped and self._descriptor.m and self._descriptor.n:
             return self._bind_groups(geometry)
         if self._is_empty:
@@ -131,7 +132,8 @@ def _most_streamed_rows(descriptor: GemmDescriptor) -> int:
 
 def _with_rows(descriptor: GemmDescriptor, m: int) -> GemmDescriptor:
     fields = {name: getattr(descriptor, name) for name in GemmDescriptor.__dataclass_fields__}
-    return GemmDescriptor(**fields | {"m": m})
+    fields["m"] = m
+    return GemmDescriptor(**fields)
 
 
 def _relative_sum_error(descriptor: GemmDescriptor) -> float:
