@@ -69,7 +69,7 @@ def widen(values: ArrayLike) -> Values:
     """The same numbers as int64, uint64, float64 or complex128."""
     array = np.asarray(values)
     if array.dtype == np.uint64:
-        return array
+        return array.copy()
     if array.dtype.kind == "b" or "int" in array.dtype.name:
         return array.astype(np.int64)
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)

@@ -115,7 +115,8 @@ def random_values(rng, format, shape, data="random", scale=1.0):
     else:
         values = rng.integers(-3, 4, shape).astype(np.float64)
     if data == "special" and values.size and format.specials != "none":
-        specials = [np.nan, np.inf, -np.inf] if format.specials == "ieee" else [np.nan]
+        # Encoding to fp8 turns infinity into a large number, which would make the sums inexact.
+        specials = [np.nan, np.inf, -np.inf] if format.bits > 8 else [np.nan]
         values.flat[rng.integers(values.size, size=len(specials))] = specials
     return reference.convert(values, Format.float32 if format is Format.tf32 else format)
 
