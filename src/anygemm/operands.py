@@ -13,21 +13,36 @@ from anygemm.arrays.library import HOST, Buffer
 from anygemm.arrays.reading import Reading, capacity
 from anygemm.arrays.registry import library_of
 from anygemm.arrays.results import Result, result_storage
-from anygemm.arrays.tensor import Tensor, adopt
+from anygemm.arrays.scales import values_of
+from anygemm.arrays.tensor import Opaque, Tensor, adopt_operand, describe
 from anygemm.devices import ordered
 from anygemm.errors import BufferTooSmall, InvalidProblem
 from anygemm.formats import codec
 from anygemm.formats.storage import BitOrder, Storage
 from anygemm.formats.table import Format
+from anygemm.scale_arguments import scale_arrays
+from anygemm.scaled import scale_pointers, scaled_of
+from anygemm.shapes import with_rank
 
 # sentence-transformers' names for bits packed highest first, and the type of their bytes.
 _EMBEDDING_BYTES = {"ubinary": Format.uint8, "binary": Format.int8}
 
 
 def view(
-    data: Any, format: Any, *, shape: Sequence[int] | None = None, axis: int = -1, bitorder: BitOrder = "little"
+    data: Any,
+    format: Any,
+    *,
+    shape: Sequence[int] | None = None,
+    axis: int = -1,
+    bitorder: BitOrder = "little",
+    scale: Any = None,
+    zero: Any = None,
+    block: Sequence[int] | None = None,
+    global_scale: Any = None,
+    scale_format: Any = None,
+    group_index: Any = None,
 ) -> Tensor:
-    """Read the bytes of an array as a format, with no copy.
+    """Read the bytes of an array as a format, with no copy. A value is `(code - zero) * scale * global_scale`.
 
     Args:
         data: An array of any library, or `bytes`. Packed formats may lie in integers of any width, lowest bits first.
@@ -35,6 +50,12 @@ def view(
         shape: The shape in elements, where rows are padded or `data` is flat.
         axis: The packed axis.
         bitorder: "big" reads the output of `numpy.packbits` as `bin`.
+        scale: For `[..., R, C]` and `block=(r, c)`, floats of shape `[..., ceil(R/r), ceil(C/c)]`.
+        zero: The zero points, in the same shape, or one number for all blocks.
+        block: The rows and columns that share a scale, with -1 for a whole axis; None is the whole matrix.
+        global_scale: One number, or one for each matrix.
+        scale_format: The format of a `scale` that is held as raw bytes.
+        group_index: The block of each element along `axis`, where blocks are not runs of neighbours.
     """
     if bitorder not in ("little", "big"):
         raise InvalidProblem(f"bitorder is {bitorder!r}; use 'little' or 'big'")
@@ -61,19 +82,21 @@ def view(
     reading = Reading(format, capacity(raw, format, run_axis) if shape is None else sizes, run_axis, bitorder)
     reading.apply(raw)
     _check_nothing_is_lost(raw, reading, packed_axis, is_trimmed=shape is not None)
-    return Tensor(data, reading)
+    codes = describe(Tensor(data, reading), "data")
+    scales = scale_arrays(codes, packed_axis, scale, zero, block, global_scale, scale_format, group_index)
+    return Tensor(data, reading, scales=scales)
 
 
 def cast(x: Any, format: Any, *, axis: int = -1) -> Tensor:
-    """Round an array or a Tensor to a format, with no scale, and pack it along `axis`.
+    """Round the values of an array or a Tensor to a format, with no scale, and pack it along `axis`.
 
     Rounding is to nearest, ties to even. Integers, fp8, fp6 and fp4 saturate. `bin` is set where x > 0.
     """
-    buffer, format = adopt(x, "x"), Format(format)
+    buffer, format = adopt_operand(x, "x"), Format(format)
     packed_axis = _negative_axis(axis, len(buffer.storage.shape))
     if format.is_packed and packed_axis == -2:
         # Kernels read a bit stream fastest when its bytes are adjacent, so it is stored as the transpose.
-        turned: Tensor = _convert(buffer._replace(storage=buffer.storage.mT), format, -1, as_tensor=True)
+        turned: Tensor = _convert(buffer.mT, format, -1, as_tensor=True)
         return turned.mT
     tensor: Tensor = _convert(buffer, format, packed_axis, as_tensor=True)
     return tensor
@@ -81,7 +104,7 @@ def cast(x: Any, format: Any, *, axis: int = -1) -> Tensor:
 
 def dequantize(tensor: Any, dtype: Any = "float32") -> Any:
     """The values of a Tensor, as a plain array of its library and device. `dtype="bool"` unpacks bits."""
-    buffer, format = adopt(tensor, "tensor"), Format(dtype)
+    buffer, format = adopt_operand(tensor, "tensor"), Format(dtype)
     if format.is_packed or not buffer.library.has_dtype(format):
         raise InvalidProblem(
             f"dtype is {format}, which has no plain {buffer.library.name} array; use a wider one, or ag.cast"
@@ -100,22 +123,36 @@ def _convert(source: Buffer, format: Format, packed_axis: int, as_tensor: bool) 
     if 0 in storage.shape:
         return result.deliver(array, source.array)
     # A scalar is converted as one element of a vector, which has an axis to pack along.
-    origin = source.storage if storage.shape else source.storage._replace(shape=(1,), strides=(0,))
     destination = storage if storage.shape else Storage.dense(format, (1,))
     if source.device == HOST:
-        codec.write(codec.read(origin, source.pointer), destination, pointer)
+        codec.write(values_of(source, format), destination, pointer)
     else:
-        from anygemm import cuda
-
-        with ordered([source], source) as (stream, held):
+        with ordered(source.with_scales, source) as (stream, held):
             held.append(array)
-            cuda.convert(origin, source.pointer, destination, pointer, source.device, stream)
+            _convert_on_gpu(source, destination, pointer, stream)
     return result.deliver(array, source.array)
+
+
+def _convert_on_gpu(source: Buffer, destination: Storage, pointer: int, stream: int) -> None:
+    from anygemm import cuda
+
+    if source.scales is None:
+        origin = with_rank(source.storage, 1)
+        cuda.convert(origin, source.pointer, destination, pointer, source.device, stream)
+        return
+    origin, destination = with_rank(source.storage, 2), with_rank(destination, 2)
+    scaled = scaled_of(source)
+    assert scaled is not None
+    scaling, scales = scaled.simplest(origin.shape)
+    given = (scaling, scales, scale_pointers(source))
+    cuda.convert(origin, source.pointer, destination, pointer, source.device, stream, scaled=given)
 
 
 def _array_to_view(data: Any) -> Any:
     if isinstance(data, Tensor):
         return data.data
+    if isinstance(data, Opaque):
+        raise InvalidProblem("data is a prepared weight, whose bytes are private; view the original, or ag.dequantize")
     if isinstance(data, bytes | bytearray):
         return np.frombuffer(data, np.uint8)
     if isinstance(data, list | tuple | int | float):

@@ -113,6 +113,12 @@ def simplifications(geometry: Geometry) -> Iterator[Geometry]:
         yield geometry
 
 
+def with_rank(storage: Storage, rank: int) -> Storage:
+    """Add leading axes of size 1, up to this many axes."""
+    added = rank - len(storage.shape)
+    return storage._replace(shape=(1,) * added + storage.shape, strides=(0,) * added + storage.strides)
+
+
 def one_group(storage: Storage) -> Storage:
     """The matrix that a grouped product repeats along its batch axis."""
     return _drop_axis(storage, -3)

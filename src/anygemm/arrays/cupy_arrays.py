@@ -44,6 +44,9 @@ class CupyLibrary(Library):
             return _HAS_BFLOAT16
         return format.dtype_name is not None and (format.is_integer or format.bits > 8)
 
+    def reinterpret(self, array: Any, format: Format) -> Any:
+        return array.view(numpy_dtype(format))
+
     def allocator(self, format: Format, shape: tuple[int, ...], device: int) -> Allocator:
         dtype, ndarray = numpy_dtype(format), cupy.ndarray
 

@@ -63,6 +63,9 @@ class JaxLibrary(Library):
     def has_dtype(self, format: Format) -> bool:
         return hasattr(jnp, str(format.dtype_name))
 
+    def reinterpret(self, array: Any, format: Format) -> Any:
+        return array.view(numpy_dtype(format))
+
     def allocator(self, format: Format, shape: tuple[int, ...], device: int) -> Allocator:
         dtype = numpy_dtype(format)
 

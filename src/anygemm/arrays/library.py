@@ -29,11 +29,44 @@ class Buffer(NamedTuple):
     owner: Any  # Keeps `pointer` valid.
     writable: bool
     is_copy: bool = False  # `pointer` is a copy of `array`, whose own bytes no kernel could read.
+    scales: ScaleBuffers | None = None
 
     @property
     def signature(self) -> Hashable:
-        """All that a plan depends on."""
-        return self.library, self.device, self.storage, self.pointer & 15, self.writable
+        """All that a plan depends on, except the arrays of the scales."""
+        return (
+            self.library,
+            self.device,
+            self.storage,
+            self.pointer & 15,
+            self.writable,
+            self.scales and self.scales[:2],
+        )
+
+    @property
+    def mT(self) -> Buffer:
+        """The same memory with its last two axes swapped."""
+        return self._replace(storage=self.storage.mT, scales=self.scales and self.scales.mT)
+
+    @property
+    def with_scales(self) -> list[Buffer]:
+        """This buffer, and those of its scales."""
+        return [self, *filter(None, self.scales.parts)] if self.scales else [self]
+
+
+class ScaleBuffers(NamedTuple):
+    """An operand's scales, in its own axes. A vector counts as one row."""
+
+    block: tuple[int, int]
+    group_axis: int | None
+    # The scale, zero, global scale and group index. The first three have the operand's batch axes and two more.
+    parts: tuple[Buffer | None, ...]
+
+    @property
+    def mT(self) -> ScaleBuffers:
+        """The scales of the transposed operand."""
+        parts = (*(part and part.mT for part in self.parts[:2]), *self.parts[2:])
+        return ScaleBuffers((self.block[1], self.block[0]), self.group_axis and -3 - self.group_axis, parts)
 
 
 class Library(abc.ABC):
@@ -44,6 +77,8 @@ class Library(abc.ABC):
     shares_stream = True
     # For libraries whose arrays can be used as they are, with no handshake before or after.
     signer: Signer | None = None
+    # Whether a signed array is still plain and at this address. None where nothing can change either.
+    stays: Callable[[Any, int], bool] | None = None
 
     @abc.abstractmethod
     def adopt(self, array: Any, name: str) -> Buffer:
@@ -75,6 +110,10 @@ class Library(abc.ABC):
     def copy_back(self, buffer: Buffer) -> None:
         """Store what was written to a copy in the array that it came from."""
         buffer.array[...] = buffer.owner
+
+    def reinterpret(self, array: Any, format: Format) -> Any:
+        """The same bytes in the dtype of a format, which `has_dtype`; None if the library cannot do that."""
+        return None
 
     def swap_last_axes(self, array: Any) -> Any:
         """The array with its last two axes exchanged."""

@@ -56,6 +56,9 @@ class NumpyLibrary(Library):
     def has_dtype(self, format: Format) -> bool:
         return format.dtype_name is not None
 
+    def reinterpret(self, array: Any, format: Format) -> Any:
+        return array.view(numpy_dtype(format))
+
     def allocator(self, format: Format, shape: tuple[int, ...], device: int) -> Allocator:
         dtype = numpy_dtype(format)
 

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.arrays.library import HOST, Allocator, Library, device_name
+from anygemm.arrays.library import HOST, Allocator, Buffer, Library, device_name
 from anygemm.arrays.numpy_arrays import aligned_empty
 from anygemm.arrays.reading import Reading
+from anygemm.arrays.services import services
 from anygemm.arrays.tensor import Tensor
 from anygemm.errors import DeviceError, Unsupported
+from anygemm.formats import codec
 from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
 
@@ -56,6 +58,21 @@ class Result:
         if self.reading is None:
             return array
         return Tensor(np.asarray(array) if isinstance(array, np.generic) else array, self.reading)
+
+
+def from_host(values: Any, format: Format, beside: Buffer) -> Any:
+    """A new array of these values, in the library and on the device of another."""
+    library, device, storage = beside.library, beside.device, result_storage(format, values.shape)
+    result = Result(library, storage, device)
+    array, pointer = result.allocate()
+    if device == HOST:
+        codec.write(values, storage, pointer)
+    elif size := storage.extent[1]:
+        host = np.empty(size, np.uint8)
+        codec.write(values, storage, host.ctypes.data)
+        services.gpu_memory().upload(device, pointer, host.ctypes.data, size, library.current_stream(device))
+    array = result.deliver(array, beside.array)
+    return np.asarray(array) if isinstance(array, np.generic) else array
 
 
 def scratch_allocator(library: Library, size: int, device: int) -> Allocator:

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from anygemm.arrays.library import HOST, Buffer, device_name
 from anygemm.arrays.reading import Reading
 from anygemm.arrays.registry import SIGNERS, library_of
+from anygemm.arrays.scales import ScaleArrays, values_of
 from anygemm.arrays.services import services
 from anygemm.errors import InvalidProblem, Unsupported
 from anygemm.formats import codec
@@ -19,22 +20,26 @@ from anygemm.formats.table import Format
 
 
 class Tensor:
-    """An array together with the format of its bits. Make one with `view` or `cast`.
+    """An array together with the format of its bits, and any scales. Make one with `view`, `cast` or `quantize`.
 
-    A Tensor is immutable, but shares memory with `data`: it sees any change made there.
+    A value is `(code - zero) * scale * global_scale`.
+    A Tensor is immutable, but shares memory with `data` and its scales: it sees any change made there.
     `numpy.asarray(tensor)` gives its values on the host.
     """
 
-    __slots__ = ("_array", "_reading", "_transposed")
+    __slots__ = ("_array", "_reading", "_scales", "_transposed")
     __array_ufunc__ = None  # Makes NumPy and CuPy leave `array @ tensor` to us.
 
-    def __init__(self, array: Any, reading: Reading, transposed: bool = False) -> None:
+    def __init__(
+        self, array: Any, reading: Reading, transposed: bool = False, scales: ScaleArrays | None = None
+    ) -> None:
         if not isinstance(reading, Reading):
             raise InvalidProblem("a Tensor is not built directly; use ag.view(data, format) or ag.cast(x, format)")
         self._array = array
         self._reading = reading
         # The array itself is never turned: that costs microseconds in torch, and a copy in JAX.
         self._transposed = transposed
+        self._scales = scales
 
     @property
     def data(self) -> Any:
@@ -58,18 +63,52 @@ class Tensor:
         return len(self._reading.shape)
 
     @property
+    def scale(self) -> Any:
+        """One scale for each block, or None. It is a Tensor where the library has no dtype for its format."""
+        return self._for_each_block(0)
+
+    @property
+    def zero(self) -> Any:
+        """One zero point for each block, or None."""
+        return self._for_each_block(1)
+
+    @property
+    def global_scale(self) -> Any:
+        """The factor of the whole Tensor or of each matrix, or None."""
+        return self._scales and self._scales.parts[2]
+
+    @property
+    def group_index(self) -> Any:
+        """The block of each element along the packed axis, or None where blocks are runs of neighbours."""
+        return self._scales and self._scales.parts[3]
+
+    @property
+    def block(self) -> tuple[int, ...] | None:
+        """The rows and columns that share a scale, with -1 for a whole axis; None for the whole matrix."""
+        block = self._scales.block if self._scales else None
+        return block and (block[::-1] if self._transposed else block[-self.ndim :])
+
+    def _for_each_block(self, index: int) -> Any:
+        part = self._scales and self._scales.parts[index]
+        if part is None or not self._transposed or not part.shape:
+            return part
+        if isinstance(part, Tensor):
+            return part.mT if part.ndim > 1 else part
+        return library_of(part).swap_last_axes(part) if len(part.shape) > 1 else part
+
+    @property
     def T(self) -> Tensor:
         """The transpose of a matrix, with no copy."""
         if len(self._reading.shape) != 2:
             raise InvalidProblem(f".T needs 2 axes, but the shape is {self.shape}; use .mT for a stack of matrices")
-        return Tensor(self._array, self._reading, not self._transposed)
+        return Tensor(self._array, self._reading, not self._transposed, self._scales)
 
     @property
     def mT(self) -> Tensor:
         """The last two axes swapped, with no copy."""
         if len(self._reading.shape) < 2:
             raise InvalidProblem(f".mT needs at least 2 axes, but the shape is {self.shape}")
-        return Tensor(self._array, self._reading, not self._transposed)
+        return Tensor(self._array, self._reading, not self._transposed, self._scales)
 
     def __matmul__(self, other: Any) -> Any:
         return services.matmul(self, other)
@@ -108,7 +147,10 @@ class Tensor:
         if not hasattr(self._array, "__getitem__"):
             raise Unsupported(f"the data is a {type(self._array).__name__}, which cannot be sliced; convert it first")
         array = self._array[(slice(None),) * axis + (index, ...)]
-        return Tensor(array, reading._replace(shape=tuple(shape)), self._transposed and len(shape) > 1)
+        scales = self._scales and self._scales.select(
+            reading.shape, axis - self.ndim, chosen if isinstance(index, slice) else index
+        )
+        return Tensor(array, reading._replace(shape=tuple(shape)), self._transposed and len(shape) > 1, scales)
 
     def _items_holding(self, rows: range) -> slice:
         """The items of the array that hold these rows of the packed axis."""
@@ -124,36 +166,75 @@ class Tensor:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise InvalidProblem("copy is False, but a Tensor's values must be decoded; use .data for its bits")
-        buffer = adopt(self, "tensor")
-        pointer = buffer.pointer
-        if buffer.device != HOST:
-            low, high = buffer.storage.extent
-            host = np.empty(high - low, np.uint8)
-            if host.size:
-                stream = buffer.library.current_stream(buffer.device)
-                services.gpu_memory().download(buffer.device, host.ctypes.data, pointer + low, host.size, stream)
-            pointer = host.ctypes.data - low
-        if dtype is None and self.format is Format.bool:
+        if dtype is None and self.format is Format.bool and not self._scales:
             dtype = np.bool_
-        return np.array(codec.read(buffer.storage, pointer), dtype)  # A copy, which outlives the buffer.
+        destination = Format.float64 if dtype is not None and np.dtype(dtype) == np.float64 else Format.float32
+        return np.asarray(values_of(adopt_operand(self, "tensor"), destination, to_host), dtype)
 
     def __repr__(self) -> str:
-        buffer = _describe(self, "tensor")
+        buffer = describe(self, "tensor")
         storage = buffer.storage
         packing = "" if storage.packed_axis is None else f", packed along axis {storage.packed_axis}"
         order = ", highest bit first" if storage.bitorder == "big" else ""
         place = f"{buffer.library.name} on {device_name(buffer.device)}"
-        return f"Tensor({self.format}, shape={self.shape}{packing}{order}, {place})"
+        return f"Tensor({self.format}, shape={self.shape}{packing}{order}{self._scales_text(buffer)}, {place})"
+
+    def _scales_text(self, buffer: Buffer) -> str:
+        if buffer.scales is None:
+            return ""
+        scale, zero, global_scale, group_index = (part and part.storage.format for part in buffer.scales.parts)
+        words = [
+            scale and f"{scale} scale",
+            zero and f"{zero} zero",
+            self.block and f"block={self.block}",
+            global_scale and f"{global_scale} global scale",
+            group_index and "group index",
+        ]
+        return "".join(f", {word}" for word in words if word)
+
+
+class Opaque:
+    """An operand that keeps its Tensor to itself."""
+
+    __slots__ = ("_scales", "_tensor")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._scales = tensor, tensor._scales
 
 
 def adopt(value: Any, name: str) -> Buffer:
-    """Describe the argument `name`: a Tensor, an array of any library, or nested lists."""
-    buffer = _describe(value, name)
-    if buffer.library.needs_gradient(buffer.array):
-        raise Unsupported(
-            f"{name} needs a gradient, which anygemm would drop; pass {name}.detach() or call under torch.no_grad()"
-        )
+    """Describe the argument `name`: a Tensor with no scales, an array of any library, or nested lists."""
+    if isinstance(value, Opaque):
+        raise InvalidProblem(f"{name} is a prepared weight, which is only an operand; use ag.dequantize for its values")
+    buffer = adopt_operand(value, name)
+    if buffer.scales:
+        raise InvalidProblem(f"{name} has scales, which it cannot have here; use ag.dequantize for its values")
     return buffer
+
+
+def adopt_operand(value: Any, name: str) -> Buffer:
+    """Like `adopt`, for an argument that may have scales or be prepared."""
+    buffer = describe(value, name)
+    for each in buffer.with_scales:
+        if each.library.needs_gradient(each.array):
+            what, remedy = (name, f"pass {name}.detach()") if each is buffer else (f"a scale of {name}", "detach it")
+            raise Unsupported(
+                f"{what} needs a gradient, which anygemm would drop; {remedy} or call under torch.no_grad()"
+            )
+    return buffer
+
+
+def to_host(buffer: Buffer) -> NDArray[Any]:
+    """A copy of what one array holds, before any scales. It waits for a GPU."""
+    pointer = buffer.pointer
+    if buffer.device != HOST:
+        low, high = buffer.storage.extent
+        host = np.empty(high - low, np.uint8)
+        if host.size:
+            stream = buffer.library.current_stream(buffer.device)
+            services.gpu_memory().download(buffer.device, host.ctypes.data, pointer + low, host.size, stream)
+        pointer = host.ctypes.data - low
+    return np.array(codec.read(buffer.storage, pointer))
 
 
 def array_of(value: Any) -> Any:
@@ -161,18 +242,23 @@ def array_of(value: Any) -> Any:
     return value._array if type(value) is Tensor else value
 
 
-def _describe(value: Any, name: str) -> Buffer:
+def describe(value: Any, name: str) -> Buffer:
+    """The buffer of any argument, with no check that it may be used."""
+    if isinstance(value, Opaque):
+        value = value._tensor
     if not isinstance(value, Tensor):
         return library_of(value).adopt(value, name)
     buffer = library_of(value._array).adopt(value._array, name)
     storage = value._reading.apply(buffer.storage)
-    return buffer._replace(storage=storage.mT if value._transposed else storage)
+    scales = value._scales and value._scales.describe(storage.shape, name, describe)
+    buffer = buffer._replace(storage=storage, scales=scales)
+    return buffer.mT if value._transposed else buffer
 
 
 def _sign(tensor: Tensor) -> tuple[Hashable, int]:
-    array = tensor._array
+    array, scales = tensor._array, tensor._scales
     signature, pointer = SIGNERS[type(array)](array)
-    return (signature, tensor._reading, tensor._transposed), pointer
+    return (signature, tensor._reading, tensor._transposed, scales and scales.sign()), pointer
 
 
 SIGNERS[Tensor] = _sign

@@ -25,11 +25,16 @@ def _sign(tensor: torch.Tensor) -> tuple[Hashable, int]:
     return (dtype, tensor.shape, tensor.stride(), tensor.device, pointer & 15, plain), pointer
 
 
+def _stays(tensor: torch.Tensor, pointer: int) -> bool:
+    return tensor.data_ptr() == pointer and not tensor.requires_grad
+
+
 class TorchLibrary(Library):
     """Tensors on the CPU or on a CUDA device."""
 
     name = "torch"
     signer = staticmethod(_sign)
+    stays = staticmethod(_stays)
     if hasattr(torch._C, "_cuda_getCurrentRawStream"):  # torch.cuda.current_stream takes microseconds.
         current_stream = staticmethod(torch._C._cuda_getCurrentRawStream)
 
@@ -51,6 +56,9 @@ class TorchLibrary(Library):
 
     def has_dtype(self, format: Format) -> bool:
         return hasattr(torch, str(format.dtype_name))
+
+    def reinterpret(self, array: Any, format: Format) -> Any:
+        return array.view(getattr(torch, str(format.dtype_name)))
 
     def allocator(self, format: Format, shape: tuple[int, ...], device: int) -> Allocator:
         dtype = getattr(torch, str(format.dtype_name))
