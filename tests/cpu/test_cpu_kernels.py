@@ -108,6 +108,14 @@ def test_every_code_is_decoded(name):
             np.testing.assert_allclose(got, expected, rtol=1e-5 if format is Format.e8m0 else 0)  # It has no zero.
 
 
+@pytest.mark.parametrize("k", [40, 64, 4100])
+def test_a_nan_weight_spoils_only_its_own_column(rng, k):
+    codes = rng.integers(0, 0x7F, (11, k), np.uint8)
+    codes[[1, 6, 10], [0, 33, k - 1]] = 0x7F, 0xFF, 0xFF
+    got = ag.matmul(np.zeros((5, k), np.float32), ag.view(codes, "e4m3").T)
+    np.testing.assert_array_equal(got, np.tile(np.where(np.isin(np.arange(11), [1, 6, 10]), np.nan, 0), (5, 1)))
+
+
 @pytest.mark.parametrize("rows", [1, 17])
 @pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize(

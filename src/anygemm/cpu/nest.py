@@ -39,7 +39,7 @@ class _Caches(NamedTuple):
 
 
 _CACHES = {"amx": _Caches(32 << 10, 512 << 10), "avx512": _Caches(24 << 10, 512 << 10)}
-_SMALL_CACHES = _Caches(16 << 10, 256 << 10)
+_OTHER_CACHES = _Caches(16 << 10, 1 << 20)  # These kernels are slow enough to read a from the third level.
 
 
 class _Slots(NamedTuple):
@@ -133,7 +133,7 @@ class NestRoute:
         return together, a, b._replace(copies=b.copies * (together if b_count > 1 else 1))
 
     def _tile_blocks(self) -> tuple[int, int, int]:
-        kernel, caches = self._kernel, _CACHES.get(self._reading.found.instruction_set, _SMALL_CACHES)
+        kernel, caches = self._kernel, _CACHES.get(self._reading.found.instruction_set, _OTHER_CACHES)
         # With short lines, storing the result dominates, and long rows store fastest.
         most_rows = 32 if self._line_bytes <= _SHORT_LINE_BYTES else max(caches.second // self._line_bytes, 48)
         rows = even_part(self._piece_rows, min(most_rows, self._most_sums // _COLUMN_STEP), kernel.rows)

@@ -15,7 +15,8 @@ inline float choose(bool condition, float yes, float no) {
 template <int Count>
 float polynomial(const float (&coefficients)[Count], float x) {
     float sum = coefficients[0];
-    _Pragma("GCC unroll 16") for (int i = 1; i < Count; ++i) sum = sum * x + coefficients[i];
+#pragma GCC unroll 16
+    for (int i = 1; i < Count; ++i) sum = sum * x + coefficients[i];
     return sum;
 }
 

@@ -50,7 +50,8 @@ void interleave(const Byte (*__restrict buffers)[chunk_bytes], Index lines, Inde
         }
     }
     for (; line < lines; ++line) {
-        _Pragma("GCC unroll 4") for (Index group = 0; group < groups; ++group) {
+#pragma GCC unroll 4
+        for (Index group = 0; group < groups; ++group) {
             std::memcpy(to + (group * width + line) * Bytes, buffers[line] + group * Bytes, Bytes);
         }
     }

@@ -1,6 +1,7 @@
 #include "pool.h"
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -12,7 +13,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto spin_time = 100us;  // Longer than the gap between two calls in a loop, in which sleep would be costly.
+// Waking a thread costs more than the gap between two phases, or between two calls in a loop. So a thread with nothing
+// to do spins, then offers its core to others, and only then sleeps.
+constexpr auto spin_time = 30us, yield_time = 500us;
 constexpr auto poll_interval = 50ms;
 constexpr std::size_t stack_bytes = 1 << 20;  // Tasks keep tiles on the stack, and some systems' default is small.
 
@@ -31,9 +34,11 @@ struct Job {
 
 template <class Condition>
 bool spin_until(const Condition& condition) {
-    const auto deadline = std::chrono::steady_clock::now() + spin_time;
+    const auto start = std::chrono::steady_clock::now();
     while (!condition()) {
-        if (std::chrono::steady_clock::now() > deadline) return false;
+        const auto waited = std::chrono::steady_clock::now() - start;
+        if (waited > yield_time) return false;
+        if (waited > spin_time) sched_yield();
 #if defined(__x86_64__)
         __builtin_ia32_pause();
 #endif

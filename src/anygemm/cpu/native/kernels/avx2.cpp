@@ -77,6 +77,43 @@ struct Int16 : Lanes<std::int32_t, 32, 2> {
     static Vector add(Vector sum, Vector a, Vector b) { return Avx2::add_pairs(sum, a, b); }
 };
 
+// With one row, decoding e4m3 is most of the work, so this product does a third less of it than `E4m3Product`. It takes
+// the even and the odd codes where they lie, multiplies by 256 once for each sum, and only notes that NaN has passed.
+struct LeanE4m3Product {
+    using Input = float;
+    using Sum = float;
+    using Vector = Avx2::Floats;
+    static constexpr int bits = 8, step = 32;
+
+    __m256i largest = _mm256_setzero_si256();  // Of the codes with their signs set, so 0xFF after a NaN.
+
+    Pair<Pair<Vector>> along(const Byte* codes) {
+        const __m256i bytes = load<__m256i>(codes);
+        largest = _mm256_max_epu8(largest, __m256i(Octets(bytes) | 0x80));
+        Words halves[] = {Words(_mm256_maddubs_epi16(_mm256_set1_epi16(128), bytes)) & 0xBF80,
+                          Words(_mm256_srai_epi16(bytes, 1)) & 0xBF80};
+        asm("" : "+m"(halves));  // Splitting them through memory spares the vector units, which are the limit.
+        return {Avx2::float16(reinterpret_cast<Byte*>(halves)), Avx2::float16(reinterpret_cast<Byte*>(halves + 1))};
+    }
+    static Vector dot(Vector sum, const Byte* a, Pair<Pair<Vector>> b) {
+        return E4m3Product<Avx2>::dot(E4m3Product<Avx2>::dot(sum, a, b.low), a + 16 * sizeof(float), b.high);
+    }
+    Sum total(Vector sum, const Byte* line, Index depth) const {
+        const bool suspect = _mm256_movemask_epi8(_mm256_cmpeq_epi8(largest, _mm256_set1_epi8(-1))) != 0;
+        if (suspect && (std::memchr(line, 0x7F, depth) || std::memchr(line, 0xFF, depth))) return __builtin_nanf("");
+        return Avx2::total(sum) * 256;
+    }
+};
+
+void evens_then_odds(Byte* lines, Index bytes) {
+    for (Byte* step = lines; step < lines + bytes; step += 32 * sizeof(float)) {
+        float values[16][2], sorted[2][16];
+        std::memcpy(values, step, sizeof values);
+        for (int i = 0; i < 16; ++i) sorted[0][i] = values[i][0], sorted[1][i] = values[i][1];
+        std::memcpy(step, sorted, sizeof sorted);
+    }
+}
+
 // Bits, by table. For the nibbles a0 and a1 of two rows, entry b of a 16-byte table holds count(a0 op b) in its low
 // half and count(a1 op b) in its high half. A vector holds one nibble of 32 columns, so one vpshufb does 256 pairs.
 
@@ -166,6 +203,8 @@ constexpr Kernel kernels[] = {
     tile_kernel<MultiplyThenAdd<std::uint64_t, 32>, 4, 2>("tile int64", "vpmuludq", Number::uint64),
     tile_kernel<Float32, 6, 2>("tile float32", "vfmadd231ps", Number::float32),
     tile_kernel<Float64, 6, 2>("tile float64", "vfmadd231pd", Number::float64),
+    {"dot float32 e4m3", "vfmadd231ps", multiply_dot<LeanE4m3Product>, Number::float32, 1, 1, 32, 1, 32, false,
+     evens_then_odds},
     STREAM_KERNELS(Avx2, "vfmadd231ps", "vpmaddwd", "popcnt"),
 };
 

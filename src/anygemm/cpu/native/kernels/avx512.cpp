@@ -89,6 +89,7 @@ constexpr Kernel kernels[] = {
     tile_kernel<MultiplyThenAdd<std::uint64_t, 64>, 8, 2>("tile int64", "vpmullq", Number::uint64),
     tile_kernel<Float32, 12, 2>("tile float32", "vfmadd231ps", Number::float32),
     tile_kernel<Float64, 12, 2>("tile float64", "vfmadd231pd", Number::float64),
+    stream_kernel("dot float32 e4m3", "vfmadd231ps", multiply_dot<E4m3Product<Avx512>>, Number::float32),
     STREAM_KERNELS(Avx512, "vfmadd231ps", "vpdpwssd", "vpopcntq"),
 };
 

@@ -90,6 +90,7 @@ constexpr Kernel kernels[] = {
     tile_kernel<SignedDot, 5, 4>("tile int8", "sdot", Number::byte),
     tile_kernel<Float32, 5, 4>("tile float32", "fmla", Number::float32),
     tile_kernel<Float64, 5, 4>("tile float64", "fmla", Number::float64),
+    stream_kernel("dot float32 e4m3", "fmla", multiply_dot<E4m3Product<Neon>>, Number::float32),
     STREAM_KERNELS(Neon, "fmla", "smlal", "cnt"),
 };
 

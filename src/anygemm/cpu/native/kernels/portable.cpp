@@ -26,7 +26,8 @@ void multiply_scalars(const Block& block) {
         for (int i = 0; i < Size; ++i) {
             for (int j = 0; j < Size; ++j) {
                 Sum sum = sums[i][j];
-                _Pragma("GCC unroll 8") for (int g = 0; g < Group; ++g) sum = sum + a[i * Group + g] * b[j * Group + g];
+#pragma GCC unroll 8
+                for (int g = 0; g < Group; ++g) sum = sum + a[i * Group + g] * b[j * Group + g];
                 sums[i][j] = sum;
             }
         }

@@ -98,7 +98,7 @@ struct Decode {
     }
 };
 
-// Products: a decoder joined to an arithmetic.
+// Products: a decoder joined to an arithmetic. `total` also gets the line of weights that the sum came from.
 
 template <class Isa, class Codes>
 struct FloatProduct : Vectors<Isa> {
@@ -112,7 +112,7 @@ struct FloatProduct : Vectors<Isa> {
         return Isa::fma(Isa::fma(sum, load<Vector>(a), b.low), load<Vector>(a + sizeof(Vector)), b.high);
     }
     static Vector scale(Vector sum, Input a, Vector b) { return Isa::fma(sum, splat<Vector>(a), b); }
-    static Sum total(Vector sum) { return Isa::total(sum); }
+    static Sum total(Vector sum, const Byte*, Index) { return Isa::total(sum); }
 };
 
 template <class Isa, class Codes>
@@ -127,7 +127,7 @@ struct IntegerProduct : Vectors<Isa> {
     }
     static Vector dot(Vector sum, const Byte* a, Vector b) { return Isa::add_pairs(sum, load<Vector>(a), b); }
     static Vector scale(Vector sum, Input a, Vector b) { return Isa::add_scaled(sum, a, b); }
-    static Sum total(Vector sum) { return Isa::total(sum); }
+    static Sum total(Vector sum, const Byte*, Index) { return Isa::total(sum); }
 };
 
 // Weights whose lines run along K: a few dot products at a time.
@@ -139,16 +139,21 @@ void dot_rows(const Block& block, Index row, Index column, Index end) {
     const Index a_stride = block.a_stride;
 
     for (; column < end; column += Columns) {
+        Product product;
         typename Product::Vector sums[Rows][Columns] = {};
         const Byte* lines[Columns];
         UNROLLED for (int j = 0; j < Columns; ++j) lines[j] =
             block.b + (column + j < end ? column + j : column) * block.b_stride;
+        const Byte* const next_lines = lines[0] + Columns * block.b_stride;
         const Byte* a = block.a + row * a_stride;
         const auto add = [&](int j, const Byte* codes) __attribute__((always_inline)) {
-            const auto weights = Product::along(codes);
+            const auto weights = product.along(codes);
             UNROLLED for (int i = 0; i < Rows; ++i) sums[i][j] = Product::dot(sums[i][j], a + i * a_stride, weights);
         };
         for (Index at = 0; at < steps * step_bytes; at += step_bytes, a += step * sizeof(typename Product::Input)) {
+            // The hardware's prefetcher starts afresh on every page, which is about every line of weights.
+            UNROLLED for (int byte = 0; byte < Columns * step_bytes; byte += 64)
+                __builtin_prefetch(next_lines + Columns * at + byte, 0, 2);
             UNROLLED for (int j = 0; j < Columns; ++j) add(j, lines[j] + at);
         }
         if (tail_bytes) {
@@ -159,7 +164,8 @@ void dot_rows(const Block& block, Index row, Index column, Index end) {
         UNROLLED for (int i = 0; i < Rows; ++i) {
             Sum* const out = static_cast<Sum*>(block.sums) + (row + i) * block.sums_stride + column;
             UNROLLED for (int j = 0; j < Columns; ++j) {
-                if (column + j < end) out[j] = (block.accumulate ? out[j] : 0) + Product::total(sums[i][j]);
+                if (column + j < end)
+                    out[j] = (block.accumulate ? out[j] : 0) + product.total(sums[i][j], lines[j], block.depth);
             }
         }
     }
@@ -211,7 +217,10 @@ void axpy_rows(const Block& block, Index row, Index k) {
     };
     const Byte* codes = block.b + k * b_stride;
     Index column = 0;
-    for (; column + step <= columns; column += step, codes += step_bytes) add(column, codes, b_stride);
+    for (; column + step <= columns; column += step, codes += step_bytes) {
+        UNROLLED for (int line = Depth; line < 2 * Depth; ++line) __builtin_prefetch(codes + line * b_stride, 0, 2);
+        add(column, codes, b_stride);
+    }
     if (column < columns) {
         Byte tails[Depth][step_bytes] = {};
         const Index tail_bytes = ((columns - column) * Product::bits + 7) / 8;
@@ -244,7 +253,9 @@ void multiply_bit_dot(const Block& block) {
         for (Index i = 0; i < block.rows; ++i) {
             const Byte* const a = block.a + i * block.a_stride;
             std::int64_t count = 0;
-            _Pragma("GCC unroll 4") for (Index w = 0; w < words; ++w) {
+
+#pragma GCC unroll 4
+            for (Index w = 0; w < words; ++w) {
                 count += __builtin_popcountll(Op::of(load<std::uint64_t>(a + 8 * w), load<std::uint64_t>(b + 8 * w)));
             }
             for (Index k = 8 * words; k < depth; ++k) count += __builtin_popcount(Op::of(a[k], b[k]));
@@ -255,34 +266,35 @@ void multiply_bit_dot(const Block& block) {
 }
 
 template <class Isa, class Codes>
-using IntegersAsFloats = Twice<Isa, Codes::bits, Decode<Isa>::template integer<Codes>>;
+using MixedProduct = FloatProduct<Isa, Twice<Isa, Codes::bits, Decode<Isa>::template integer<Codes>>>;
 
-#define STREAM_PAIR(name, instruction, number, ...)                             \
-    stream_kernel("dot " name, instruction, multiply_dot<__VA_ARGS__>, number), \
-        stream_kernel("axpy " name, instruction, multiply_axpy<__VA_ARGS__>, number)
+template <class Isa>
+using E4m3Product = FloatProduct<Isa, Floating<Isa, 8, Isa::e4m3>>;
 
-// The rows of a kernel table for every format of weights that is decoded in registers.
-#define STREAM_KERNELS(Isa, fma, madd, popcount)                                                                       \
-    STREAM_PAIR("float32 float32", fma, Number::float32, FloatProduct<Isa, Twice<Isa, 32, Decode<Isa>::float32>>),     \
-        STREAM_PAIR("float32 bfloat16", fma, Number::float32,                                                          \
-                    FloatProduct<Isa, Twice<Isa, 16, Decode<Isa>::bfloat16>>),                                         \
-        STREAM_PAIR("float32 float16", fma, Number::float32, FloatProduct<Isa, Floating<Isa, 16, Isa::float16>>),      \
-        STREAM_PAIR("float32 e4m3", fma, Number::float32, FloatProduct<Isa, Floating<Isa, 8, Isa::e4m3>>),             \
-        STREAM_PAIR("float32 e5m2", fma, Number::float32, FloatProduct<Isa, Floating<Isa, 8, Isa::e5m2>>),             \
-        STREAM_PAIR("float32 e2m1", fma, Number::float32, FloatProduct<Isa, Twice<Isa, 4, Decode<Isa>::e2m1>>),        \
-        STREAM_PAIR("float32 int8", fma, Number::float32, FloatProduct<Isa, IntegersAsFloats<Isa, Bytes<Isa, true>>>), \
-        STREAM_PAIR("float32 uint8", fma, Number::float32,                                                             \
-                    FloatProduct<Isa, IntegersAsFloats<Isa, Bytes<Isa, false>>>),                                      \
-        STREAM_PAIR("float32 int4", fma, Number::float32,                                                              \
-                    FloatProduct<Isa, IntegersAsFloats<Isa, Nibbles<Isa, true>>>),                                     \
-        STREAM_PAIR("float32 uint4", fma, Number::float32,                                                             \
-                    FloatProduct<Isa, IntegersAsFloats<Isa, Nibbles<Isa, false>>>),                                    \
-        STREAM_PAIR("int8 int8", madd, Number::int16, IntegerProduct<Isa, Bytes<Isa, true>>),                          \
-        STREAM_PAIR("int8 uint8", madd, Number::int16, IntegerProduct<Isa, Bytes<Isa, false>>),                        \
-        STREAM_PAIR("int8 int4", madd, Number::int16, IntegerProduct<Isa, Nibbles<Isa, true>>),                        \
-        STREAM_PAIR("int8 uint4", madd, Number::int16, IntegerProduct<Isa, Nibbles<Isa, false>>),                      \
-        stream_kernel("dot xor bin", popcount, multiply_bit_dot<Xor>, Number::bits),                                   \
-        stream_kernel("dot and bin", popcount, multiply_bit_dot<And>, Number::bits)
+// clang-format off
+#define STREAM_PAIR(name, instruction, number, ...) \
+    stream_kernel("dot " name, instruction, multiply_dot<__VA_ARGS__>, Number::number), \
+    stream_kernel("axpy " name, instruction, multiply_axpy<__VA_ARGS__>, Number::number)
+
+// The rows of a kernel table for every format of weights that is decoded in registers, but for the e4m3 "dot".
+#define STREAM_KERNELS(Isa, fma, madd, popcount) \
+    STREAM_PAIR("float32 float32", fma, float32, FloatProduct<Isa, Twice<Isa, 32, Decode<Isa>::float32>>), \
+    STREAM_PAIR("float32 bfloat16", fma, float32, FloatProduct<Isa, Twice<Isa, 16, Decode<Isa>::bfloat16>>), \
+    STREAM_PAIR("float32 float16", fma, float32, FloatProduct<Isa, Floating<Isa, 16, Isa::float16>>), \
+    STREAM_PAIR("float32 e5m2", fma, float32, FloatProduct<Isa, Floating<Isa, 8, Isa::e5m2>>), \
+    STREAM_PAIR("float32 e2m1", fma, float32, FloatProduct<Isa, Twice<Isa, 4, Decode<Isa>::e2m1>>), \
+    STREAM_PAIR("float32 int8", fma, float32, MixedProduct<Isa, Bytes<Isa, true>>), \
+    STREAM_PAIR("float32 uint8", fma, float32, MixedProduct<Isa, Bytes<Isa, false>>), \
+    STREAM_PAIR("float32 int4", fma, float32, MixedProduct<Isa, Nibbles<Isa, true>>), \
+    STREAM_PAIR("float32 uint4", fma, float32, MixedProduct<Isa, Nibbles<Isa, false>>), \
+    STREAM_PAIR("int8 int8", madd, int16, IntegerProduct<Isa, Bytes<Isa, true>>), \
+    STREAM_PAIR("int8 uint8", madd, int16, IntegerProduct<Isa, Bytes<Isa, false>>), \
+    STREAM_PAIR("int8 int4", madd, int16, IntegerProduct<Isa, Nibbles<Isa, true>>), \
+    STREAM_PAIR("int8 uint4", madd, int16, IntegerProduct<Isa, Nibbles<Isa, false>>), \
+    stream_kernel("axpy float32 e4m3", fma, multiply_axpy<E4m3Product<Isa>>, Number::float32), \
+    stream_kernel("dot xor bin", popcount, multiply_bit_dot<Xor>, Number::bits), \
+    stream_kernel("dot and bin", popcount, multiply_bit_dot<And>, Number::bits)
+// clang-format on
 
 }  // namespace
 }  // namespace anygemm

@@ -44,8 +44,10 @@ void multiply_tile(const Block& block) {
         }
     }
     const Byte *a = block.a, *b = block.b;
-    Index groups = block.depth / Step::group;
-    do {
+    const Index groups = block.depth / Step::group;
+    if (groups <= 0) __builtin_unreachable();  // A path around the loop would keep the sums in memory.
+#pragma GCC unroll 2
+    for (Index group = 0; group < groups; ++group) {
         Vector columns[Vectors];
         UNROLLED for (int j = 0; j < Vectors; ++j) columns[j] = load<Vector>(b + j * sizeof(Vector));
         UNROLLED for (int i = 0; i < Rows; ++i) {
@@ -54,7 +56,7 @@ void multiply_tile(const Block& block) {
         }
         a += Rows * sizeof(Lane);
         b += Vectors * sizeof(Vector);
-    } while (--groups);
+    }
     UNROLLED for (int i = 0; i < Rows; ++i) {
         UNROLLED for (int j = 0; j < Vectors; ++j) store(tile + i * stride + j * lanes, sums[i][j]);
     }
