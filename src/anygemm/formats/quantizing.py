@@ -1,0 +1,195 @@
+"""Choosing scales and codes on the host. `cuda/kernels/quantize.cuh` takes the same float32 steps, bit for bit."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm.formats import codec
+from anygemm.formats.packing import pack
+from anygemm.formats.storage import Storage
+from anygemm.formats.table import Format
+
+Floats = NDArray[np.float32]
+Slab = tuple[slice, ...]
+
+_SLAB_ELEMENTS = 1 << 16  # A slab's temporaries stay in the cache.
+_SMALLEST_NORMAL = 2.0**-126
+_EXPONENT_FIELD = 0x7F800000
+
+
+class Scheme(NamedTuple):
+    """How a stack of matrices is quantized. Codes are packed along the last axis; a size of -1 is a whole axis."""
+
+    format: Format
+    block: tuple[int, int]
+    scale_format: Format
+    zero_format: Format | None = None
+    is_microscaled: bool = False  # The OCP rule: a scale aligns the block's largest exponent with the format's.
+    has_global_scale: bool = False
+
+    @property
+    def smallest_scale(self) -> float:
+        """A scale is never zero, so that codes can be computed from it."""
+        return max(self.scale_format.smallest_step, 0 if self.is_microscaled else _SMALLEST_NORMAL)
+
+    @property
+    def span(self) -> float:
+        """What a block's size is divided by: its largest magnitude, that one's power of two, or half of its range."""
+        if self.is_microscaled:
+            return 2.0 ** math.floor(math.log2(self.format.largest))
+        return (self.format.largest - self.format.lowest) / 2 if self.zero_format else self.format.largest
+
+    def block_sizes(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        """The rows and columns of a whole block, cut to the matrix."""
+        rows, columns = (
+            max(extent if size == -1 else min(size, extent), 1)
+            for size, extent in zip(self.block, shape[-2:], strict=True)
+        )
+        return rows, columns
+
+
+RECIPES = {
+    "mxfp4": Scheme(Format.e2m1, (1, 32), Format.e8m0, is_microscaled=True),
+    "mxfp6": Scheme(Format.e2m3, (1, 32), Format.e8m0, is_microscaled=True),
+    "mxfp8": Scheme(Format.e4m3, (1, 32), Format.e8m0, is_microscaled=True),
+    "nvfp4": Scheme(Format.e2m1, (1, 16), Format.e4m3, has_global_scale=True),
+}
+
+
+class Parts(NamedTuple):
+    """The arrays that one call reads and writes; their pointers come in this order. Outputs are dense."""
+
+    source: Storage  # Two axes or more.
+    codes: Storage
+    scale: Storage
+    zero: Storage | None
+    global_scale: Storage | None
+
+
+def quantize(scheme: Scheme, parts: Parts, pointers: tuple[int, ...]) -> None:
+    """Fill the outputs, in two passes over the source."""
+    source_pointer, codes_pointer, scale_pointer, zero_pointer, global_pointer = pointers
+    source = _Source(parts.source, source_pointer, scheme.block_sizes(parts.source.shape))
+    with np.errstate(all="ignore"):  # NaN and infinity have defined results here.
+        above, below = _extremes(source, parts.scale.shape, scheme.zero_format is not None)
+        global_scale = np.float32(1)
+        if parts.global_scale:
+            global_scale = _global_scale(scheme, source, above)
+            codec.write(global_scale, parts.global_scale, global_pointer)
+        codec.write(_scales(scheme, above, below, global_scale), parts.scale, scale_pointer)
+        divisors = codec.read(parts.scale, scale_pointer).astype(np.float32) * global_scale
+        zeros = None
+        if parts.zero:
+            lowest, largest = scheme.format.lowest, scheme.format.largest
+            zeros = np.minimum(np.rint(below / divisors) + np.float32(lowest), np.float32(largest))
+            codec.write(zeros, parts.zero, zero_pointer)
+        _write_codes(source, divisors, zeros, parts.codes, codes_pointer)
+
+
+class _Source:
+    """The input as float32, a slab at a time, and the blocks that each slab meets."""
+
+    def __init__(self, storage: Storage, pointer: int, block: tuple[int, int]) -> None:
+        self._storage, self._block = storage, block
+        is_stream = storage.packed_axis is not None
+        self._items = codec.read(storage, pointer) if is_stream else codec.slots_at(storage, pointer)
+
+    def __iter__(self) -> Iterator[tuple[Slab, Floats]]:
+        storage, room, cuts = self._storage, _SLAB_ELEMENTS, []
+        for size in reversed(storage.shape):
+            step = max(min(size, room), 1)
+            cuts.append([slice(start, min(start + step, size)) for start in range(0, size, step)])
+            room //= step
+        for slab in itertools.product(*reversed(cuts)):
+            items = self._items[slab]
+            values = codec.decode(items, storage.format) if storage.packed_axis is None else items
+            yield slab, np.ascontiguousarray(values, np.float32)
+
+    def blocks(self, slab: Slab) -> Slab:
+        """The slab's part of the scales."""
+        pairs = zip(slab[-2:], self._block, strict=True)
+        return (*slab[:-2], *(slice(cut.start // size, -(-cut.stop // size)) for cut, size in pairs))
+
+    def edges(self, slab: Slab) -> Iterator[tuple[int, NDArray[Any]]]:
+        """Each axis along which elements share a block, with where its blocks start and the last one ends."""
+        for axis in (-1, -2):
+            cut, size = slab[axis], self._block[axis]
+            if size > 1:
+                edges = np.arange(-(cut.start % size), cut.stop - cut.start + size, size)
+                edges[0], edges[-1] = 0, cut.stop - cut.start
+                yield axis, edges
+
+    def maxima(self, slab: Slab, values: NDArray[Any]) -> NDArray[Any]:
+        """The largest of a slab's values in each of its blocks."""
+        for axis, edges in self.edges(slab):
+            whole = len(edges) == 2
+            values = values.max(axis, keepdims=True) if whole else np.maximum.reduceat(values, edges[:-1], axis)
+        return values
+
+    def spread(self, slab: Slab, per_block: Floats) -> Floats:
+        """Each block's number, in a shape that broadcasts to the slab."""
+        numbers = per_block[self.blocks(slab)]
+        for axis, edges in self.edges(slab):
+            if len(edges) > 2:
+                numbers = numbers.repeat(np.diff(edges), axis)
+        return numbers
+
+
+def _extremes(source: _Source, shape: tuple[int, ...], by_sign: bool) -> tuple[Floats, Floats]:
+    """How far each block reaches above and below zero; without `by_sign`, its largest magnitude twice."""
+    above = np.zeros(shape, np.float32)
+    below = np.zeros(shape, np.float32) if by_sign else above
+    for slab, values in source:
+        blocks = source.blocks(slab)
+        if by_sign:
+            above[blocks] = np.maximum(above[blocks], source.maxima(slab, values))
+            below[blocks] = np.maximum(below[blocks], source.maxima(slab, -values))
+        else:
+            # As integers, magnitudes keep their order, NaN comes last, and NumPy is faster.
+            bits = above.view(np.int32)
+            bits[blocks] = np.maximum(bits[blocks], source.maxima(slab, np.abs(values).view(np.int32)))
+    return above, below
+
+
+def _global_scale(scheme: Scheme, source: _Source, magnitudes: Floats) -> np.float32:
+    """From the finite elements alone, so that a NaN spoils no block but its own."""
+    largest = magnitudes.max(initial=0)
+    if not np.isfinite(largest):
+        largest = max(np.abs(values).max(initial=0, where=np.isfinite(values)) for _, values in source)
+    return max(largest / np.float32(scheme.span * scheme.scale_format.largest), np.float32(_SMALLEST_NORMAL))
+
+
+def _scales(scheme: Scheme, above: Floats, below: Floats, global_scale: np.float32) -> Floats:
+    """The scales, before they are rounded to their format."""
+    # Halves, because the range itself may overflow.
+    sizes: NDArray[Any] = above / 2 + below / 2 if scheme.zero_format else above
+    finite = np.isfinite(sizes)
+    if scheme.is_microscaled:
+        sizes = (sizes.view(np.uint32) & _EXPONENT_FIELD).view(np.float32)
+    scales = sizes / np.float32(scheme.span) / global_scale
+    scales = np.clip(scales, np.float32(scheme.smallest_scale), np.float32(scheme.scale_format.largest))
+    if scheme.scale_format is Format.e8m0 and not scheme.is_microscaled:
+        # The nearest power of two could cut a third off the block's largest values.
+        scales = ((scales.view(np.uint32) + 0x7FFFFF) & _EXPONENT_FIELD).view(np.float32)
+    return np.where(finite, scales, np.float32(np.nan))
+
+
+def _write_codes(source: _Source, divisors: Floats, zeros: Floats | None, storage: Storage, pointer: int) -> None:
+    format, slots = storage.format, codec.slots_at(storage, pointer)
+    for slab, values in source:
+        quotients = values / source.spread(slab, divisors)
+        if zeros is not None:
+            np.rint(quotients, out=quotients)
+            quotients += source.spread(slab, zeros)
+        codes = codec.encode(quotients, format)
+        if format.is_packed:
+            stream, first = pack(codes, format.bits), slab[-1].start * format.bits // 8
+            slots[(*slab[:-1], slice(first, first + stream.shape[-1]))] = stream
+        else:
+            slots[slab] = codes

@@ -1,0 +1,206 @@
+"""`quantize`: its arguments, its results, and a cache of all that depends on the input's signature alone."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from anygemm.arrays.library import HOST, Buffer, Library
+from anygemm.arrays.reading import Reading
+from anygemm.arrays.registry import SIGNERS
+from anygemm.arrays.results import Result, result_storage, scratch_allocator
+from anygemm.arrays.scales import WHOLE, ScaleArrays, block_counts
+from anygemm.arrays.tensor import Tensor, adopt, adopt_operand
+from anygemm.devices import ordered
+from anygemm.errors import InvalidProblem
+from anygemm.formats import quantizing
+from anygemm.formats.quantizing import RECIPES, Parts, Scheme
+from anygemm.formats.storage import Storage
+from anygemm.formats.table import Format
+from anygemm.operands import dequantize
+from anygemm.scale_arguments import read_block
+from anygemm.shapes import with_rank
+
+_SCALE_FORMATS = (Format.float32, Format.float16, Format.bfloat16, Format.e8m0, Format.e4m3)
+_FLOAT_FORMATS = (Format.e2m1, Format.e2m3, Format.e3m2, Format.e4m3, Format.e5m2)
+_MAX_CALLS = 4096
+_ABSENT = (None, 0)
+
+_calls: dict[Hashable, _Call] = {}
+
+
+def quantize(
+    x: Any,
+    format: Any,
+    *,
+    block: Sequence[int] | None = None,
+    axis: int = -1,
+    zero_point: bool = False,
+    scale_format: Any = None,
+) -> Tensor:
+    """Round values to a narrow format, with a scale for each block. A value is then `(code - zero) * scale`.
+
+    NaN or infinity makes its block's scale NaN. On a GPU, the call does not wait for the result.
+
+    Args:
+        x: An array of any library, or a Tensor.
+        format: An integer format of up to 16 bits, fp8, fp6 or fp4; or "mxfp4", "mxfp6", "mxfp8" or "nvfp4".
+        block: The rows and columns that share a scale, with -1 for a whole axis; None is the whole matrix.
+        axis: The packed axis, one of the last two. A recipe's blocks lie along it.
+        zero_point: Fit each block's range, not its largest magnitude, to an integer format.
+        scale_format: float32 (the default), float16, bfloat16, e4m3 or e8m0.
+    """
+    key: Hashable
+    try:
+        signature, pointer = SIGNERS[type(x)](x)
+        key = (signature, format, block, axis, zero_point, scale_format)
+        call = _calls.get(key)
+    except (KeyError, TypeError, RuntimeError):  # No signer, an unhashable option, or a tensor with no memory.
+        key = call = None
+    if call:
+        return call.deliver(call.fill(pointer, call.current_stream(call.device) if call.device != HOST else 0)[0])
+
+    source = adopt_operand(x, "x")
+    if source.storage.format.family == "complex":
+        raise InvalidProblem(f"x is {source.storage.format}; quantize its real and imaginary parts separately")
+    is_turned = _is_turned(axis, source.storage.shape)
+    scheme, given_block = _read_scheme(format, block, source.storage.shape, is_turned, zero_point, scale_format)
+    if source.scales:
+        source, key = adopt(dequantize(x), "x"), None
+    call = _prepare(source.library, source.device, source.storage, source.pointer & 15, scheme, given_block, is_turned)
+    if key is not None and source.library.signer and not source.is_copy:
+        if len(_calls) >= _MAX_CALLS:
+            _calls.clear()
+        _calls[key] = call
+    return call.run(source)
+
+
+class _Call:
+    """One kind of call: its allocators and its kernels. It holds no array.
+
+    Codes are always made along the last axis, so for `axis=-2` it works on the transpose, and turns the result back.
+    """
+
+    def __init__(
+        self,
+        library: Library,
+        device: int,
+        source: Storage,
+        misalignment: int,
+        scheme: Scheme,
+        block: tuple[int, int] | None,
+        is_turned: bool,
+    ) -> None:
+        source = source.mT if is_turned else source
+        shape = source.shape
+        blocks = (*shape[:-2], *block_counts(shape, scheme.block))[-len(shape) :]
+        outputs = [
+            result_storage(scheme.format, shape),
+            result_storage(scheme.scale_format, blocks),
+            scheme.zero_format and result_storage(scheme.zero_format, blocks),
+            result_storage(Format.float32, ()) if scheme.has_global_scale else None,
+        ]
+        self.device, self.current_stream = device, library.current_stream
+        self._library, self._scheme, self._block, self._is_turned = library, scheme, block, is_turned
+        self._parts = Parts._make(each and with_rank(each, 2) for each in (source, *outputs))
+        self._results = [each and Result(library, each, device) for each in outputs]
+        self._allocators = [each and each.allocate for each in self._results]
+        self._reading = Reading(scheme.format, shape, self._parts.codes.packed_axis)
+        self._launcher = None
+        if device != HOST:
+            from anygemm.cuda.quantization import quantizer
+
+            self._launcher, size = quantizer(scheme, self._parts, misalignment, device)
+            self._allocators.append(scratch_allocator(library, size, device) if size else None)
+
+    def run(self, source: Buffer) -> Tensor:
+        """Quantize an array of any kind."""
+        with ordered([source], source) as (stream, held):
+            arrays, workspace = self.fill(source.pointer, stream)
+            held += [arrays, workspace]
+        return self.deliver(arrays, source.array)
+
+    def fill(self, source_pointer: int, stream: int) -> tuple[tuple[Any, ...], object]:
+        """New codes, scale, zero and global scale, with the work queued; and the workspace that it uses."""
+        arrays, pointers = zip(*[allocate() if allocate else _ABSENT for allocate in self._allocators], strict=True)
+        if self._launcher:
+            self._launcher((source_pointer, *pointers), 1, 1, stream)
+        else:
+            quantizing.quantize(self._scheme, self._parts, (source_pointer, *pointers))
+        return arrays[:4], arrays[4:]
+
+    def deliver(self, arrays: tuple[Any, ...], like: Any = None) -> Tensor:
+        """The Tensor of what `fill` made."""
+        codes, scale, zero, global_scale = arrays
+        _, scales, zeros, global_scales = self._results
+        parts = (
+            scales and scales.deliver(scale, like),
+            zeros and zeros.deliver(zero, like),
+            # NumPy would deliver a scalar, which has no address.
+            global_scales and (global_scale if self._library.signer else global_scales.deliver(global_scale, like)),
+            None,
+        )
+        codes = self._library.deliver(codes, like)
+        return Tensor(codes, self._reading, self._is_turned, ScaleArrays(parts, self._block, None))
+
+
+_prepare = functools.lru_cache(maxsize=_MAX_CALLS)(_Call)
+
+
+def _is_turned(axis: Any, shape: tuple[int, ...]) -> bool:
+    rank = len(shape)
+    if not rank:
+        raise InvalidProblem("x is a scalar, which has no axis to quantize along; reshape it to (1,)")
+    if not hasattr(axis, "__index__") or axis not in range(-rank, rank) or axis % rank < rank - 2:
+        raise InvalidProblem(f"axis is {axis!r}, but x has shape {shape}; use {'-1 or -2' if rank > 1 else '-1'}")
+    return bool(axis % rank == rank - 2)
+
+
+def _read_scheme(
+    format: Any, block: Any, shape: tuple[int, ...], is_turned: bool, zero_point: Any, scale_format: Any
+) -> tuple[Scheme, tuple[int, int] | None]:
+    """The scheme, and the block that the result shows, both with the packed axis last."""
+    if zero_point is not True and zero_point is not False:
+        raise InvalidProblem(f"zero_point is {zero_point!r}; use True or False, and quantize chooses the zero points")
+    sizes = read_block(block, shape)
+    if sizes and is_turned:
+        sizes = sizes[1], sizes[0]
+    scale_format = None if scale_format is None else Format(scale_format)
+    if isinstance(format, str) and (recipe := RECIPES.get(format.lower())):
+        for name, value, agrees in (
+            ("block", block, sizes in (None, recipe.block)),
+            ("zero_point", zero_point, not zero_point),
+            ("scale_format", scale_format, scale_format in (None, recipe.scale_format)),
+        ):
+            if not agrees:
+                raise InvalidProblem(
+                    f"{name} is {value}, but {format} has {recipe.scale_format} scales for blocks of {recipe.block[1]} "
+                    f"along axis, and no zero points; leave {name} out"
+                )
+        return recipe, recipe.block
+
+    format = _read_format(format, zero_point)
+    if scale_format not in (None, *_SCALE_FORMATS):
+        raise InvalidProblem(f"scale_format is {scale_format}; use one of {', '.join(_SCALE_FORMATS)}")
+    zero_format = Format(f"{format.family[0]}{max(format.bits, 8)}") if zero_point else None
+    return Scheme(format, sizes or WHOLE, scale_format or Format.float32, zero_format), sizes
+
+
+def _read_format(name: Any, zero_point: bool) -> Format:
+    try:
+        format = Format(name)
+    except InvalidProblem as error:
+        raise InvalidProblem(f"{error} (the recipes are {', '.join(RECIPES)})") from None
+    if format not in _FLOAT_FORMATS and (format.family not in ("signed", "unsigned") or format.bits > 16):
+        raise InvalidProblem(
+            f"format is {format}; quantize takes integers of 2 to 16 bits, {', '.join((*_FLOAT_FORMATS, *RECIPES))}; "
+            "use ag.cast to round with no scale"
+        )
+    if format.family == "unsigned" and not zero_point:
+        raise InvalidProblem(
+            f"format is {format}, which has no negative codes; pass zero_point=True, or use {format[1:]}"
+        )
+    if format.family == "float" and zero_point:
+        raise InvalidProblem(f"zero_point is True, but {format} is a float format; leave it out, or use an integer one")
+    return format
