@@ -10,6 +10,7 @@ from anygemm import cuda
 from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.preference import Preference
 from anygemm.contract.program import Geometry
+from anygemm.contract.scaling import Scales, Scaling
 from anygemm.cuda.runtime.compiler import compile_kernel
 from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
@@ -39,6 +40,17 @@ def dense_geometry(d):
     )
 
 
+def dense_scales(d):
+    """The same for both operands' scales, which lie as those of `a @ w.T` do."""
+
+    def scales(scaling, rows):
+        shapes = [(*d.batch, *scaling.blocks(rows, d.k))] * 2 + [(*d.batch, 1, 1), (d.k,)]
+        formats = scaling.scale_format, scaling.zero_format, scaling.global_scale_format, scaling.group_index_format
+        return Scales(*(format and Storage.dense(format, shape) for format, shape in zip(formats, shapes, strict=True)))
+
+    return scales(d.a_scaling or Scaling(), d.m), scales((d.b_scaling or Scaling()).mT, d.n).mT
+
+
 def program_for(chip, m, n, k, a, b, preference=None, **options):
     """The program for K-major operands, unless the options say otherwise."""
     descriptor = GemmDescriptor(m, n, k, a, b, **{"b_layout": "column", **options})
@@ -46,7 +58,8 @@ def program_for(chip, m, n, k, a, b, preference=None, **options):
 
 
 def launches_of(program):
-    return program.launches(dense_geometry(program.kernel.task.descriptor))
+    descriptor = program.kernel.task.descriptor
+    return program.launches(dense_geometry(descriptor), dense_scales(descriptor))
 
 
 def compile_cleanly(source):

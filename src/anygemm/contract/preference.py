@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from anygemm.contract.planes import InputLoadFlow, PlaneFlowPartition
 from anygemm.errors import InvalidProblem
 
-Pipeline = Literal["wgmma", "mma_sync", "skinny"]
+Pipeline = Literal["wgmma", "mma_sync", "skinny", "weight_only"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -15,7 +15,8 @@ class Preference:
 
     Attributes:
         max_workspace_bytes: The most scratch memory that the plan may need.
-        pipeline: "wgmma" (Hopper), "mma_sync" (any GPU) or "skinny" (any GPU; M or N up to 16).
+        pipeline: "wgmma" (Hopper), "mma_sync" (any GPU), "skinny" (any GPU; M or N up to 16) or "weight_only"
+            (Hopper; a `b` of 4 or 8 bits against a 16-bit `a`).
         partition: Which warps load and which compute.
         load_flows: Who loads `a`, and who loads `b`.
         fast_accumulate: Allow fp8 sums to stay in the tensor core's short accumulator.

@@ -2,9 +2,9 @@
 
 from anygemm.contract.precision import PrecisionGuarantee
 from anygemm.cuda.pipelines.kernel import STEP_BYTES, Kernel
-from anygemm.formats.table import Format
 
 _SHORT_ACCUMULATOR_ERROR = 2.0**-13
+_SCALE_ROUNDINGS = 10  # Up to four scales are each converted and multiplied.
 _EXTRA_ADDITIONS = 32  # Among a block's planes, and for alignment inside an instruction.
 
 
@@ -24,13 +24,14 @@ def precision_guarantee(kernel: Kernel) -> PrecisionGuarantee:
 def _relative_sum_error(kernel: Kernel) -> float:
     task = kernel.task
     route, k = task.route, task.descriptor.k
-    if route.accumulator.is_integer:
-        # Sums of steps are exact, and are rounded once to float32.
-        return 0.0 if task.descriptor.sum_format.is_integer else 2.0**-Format.float32.precision
+    total = task.descriptor.sum_format
+    scaling = _SCALE_ROUNDINGS * 2.0**-total.precision if task.descriptor.scaled else 0.0
+    if route.accumulator.is_integer:  # The sum is exact, and a float product rounds it once.
+        return 0.0 if total.is_integer else 2.0**-total.precision + scaling
     # Tensor cores truncate where CUDA cores round; a complex product has twice the additions.
     rounds = route.instruction.unit == "cuda cores" and route.accumulator.family != "complex"
     addition = 2.0**-route.accumulator.precision * (1 if rounds else 3 if route.accumulator.family == "complex" else 2)
-    error = (k + kernel.splits + (0 if rounds else _EXTRA_ADDITIONS)) * addition
+    error = (k + kernel.splits + (0 if rounds else _EXTRA_ADDITIONS)) * addition + scaling
     if route.instruction.has_short_accumulator:
         error += (STEP_BYTES if task.promotes else max(k, STEP_BYTES)) * _SHORT_ACCUMULATOR_ERROR
     return (1 + route.a.rounding) * (1 + route.b.rounding) * (1 + error + error**2) - 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from anygemm.contract.scaling import Scaling
 from anygemm.cuda.routes import Reading
 from anygemm.formats.table import Format
 
@@ -25,6 +26,14 @@ def format_type(format: Format, reading: Reading = Reading.VALUE) -> str:
     family = format.family.upper() if reading is Reading.VALUE else reading.name
     fields = f"{format.exponent_bits}, {format.mantissa_bits}, Specials::{_SPECIALS[format.specials]}"
     return f"Format<{format.bits}, Family::{family}, {fields}>"
+
+
+def scaling_type(scaling: Scaling | None) -> str:
+    """An operand's scales, as the kernels see them."""
+    scaling = scaling or Scaling()
+    formats = scaling.scale_format, scaling.zero_format, scaling.global_scale_format, scaling.group_index_format
+    types = ", ".join(format_type(each) if each else "Absent" for each in formats)
+    return f"Scaling<{types}, {scaling.group_axis or 0}, {scaling.block[0]:d}, {scaling.block[1]:d}>"
 
 
 def config_header(constants: Constants, wrapper: str = "") -> str:

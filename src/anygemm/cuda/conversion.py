@@ -2,43 +2,72 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 from anygemm.contract.layout import FULL_ALIGNMENT
-from anygemm.cuda.constants import config_header, format_type
-from anygemm.cuda.parameters import Placed, batch_fields, batch_rank, ceil_div, matrix_fields
+from anygemm.contract.scaling import Scales, Scaling
+from anygemm.cuda.constants import SUM_TYPES, Constants, config_header, format_type, scaling_type
+from anygemm.cuda.parameters import (
+    Placed,
+    PlacedScales,
+    batch_fields,
+    batch_rank,
+    ceil_div,
+    matrix_fields,
+    scales_fields,
+)
 from anygemm.cuda.routes import Reading
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Address, Launch, Launcher
+from anygemm.cuda.scaling import scaling_arithmetic
 from anygemm.cuda.target import target_of
-from anygemm.errors import InvalidProblem
+from anygemm.errors import InvalidProblem, Unsupported
 from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
 
 _THREADS = 256
+_PLAIN_CODES = ("bit", "signed", "unsigned")  # Families in which each code is the one spelling of its value.
 
 
 def convert(
-    source: Storage, source_pointer: int, destination: Storage, destination_pointer: int, device: int, stream: int
+    source: Storage,
+    source_pointer: int,
+    destination: Storage,
+    destination_pointer: int,
+    device: int,
+    stream: int,
+    scaled: tuple[Scaling, Scales, Sequence[int]] | None = None,
 ) -> None:
-    """Write the values of `source` in the format of `destination`, which has the same shape."""
+    """Write the values of `source` in the format of `destination`, which has the same shape.
+
+    `scaled` gives the source's scales, with one pointer for each of their arrays.
+    """
     if source.format.family == "complex" and destination.format.family != "complex":
         raise InvalidProblem(f"{destination.format} would drop the imaginary part of {source.format} values")
     if 0 not in source.shape:
-        pointers = source_pointer, destination_pointer
-        alignments = (math.gcd(FULL_ALIGNMENT, pointer) for pointer in pointers)
-        _converter(source, destination, *alignments, device)(pointers, 1, 1, stream)
+        pointers = source_pointer, destination_pointer, *(scaled[2] if scaled else ())
+        alignments = math.gcd(FULL_ALIGNMENT, source_pointer), math.gcd(FULL_ALIGNMENT, destination_pointer)
+        scales = PlacedScales(scaled[0], scaled[1], 2) if scaled else None
+        _converter(source, destination, alignments, scales, device)(pointers, 1, 1, stream)
 
 
 @functools.lru_cache(maxsize=1024)
 def _converter(
-    source: Storage, destination: Storage, source_alignment: int, destination_alignment: int, device: int
+    source: Storage, destination: Storage, alignments: tuple[int, int], scales: PlacedScales | None, device: int
 ) -> Launcher:
-    axes = _matrix_axes(source, destination)
+    if scales is None:
+        axes = _matrix_axes(source, destination)
+        source, destination = _rearranged(source, axes), _rearranged(destination, axes)
+    elif {source.packed_axis, destination.packed_axis} - {None, -1, -2}:
+        raise Unsupported("on a GPU, a scaled tensor and its cast must each be packed along one of the last two axes")
+    elif destination.packed_axis == -2:
+        source, destination, scales = source.mT, destination.mT, scales.mT
     launch = conversion_launch(
-        Placed(_rearranged(source, axes), Address(0), source_alignment),
-        Placed(_rearranged(destination, axes), Address(1), destination_alignment),
+        Placed(source, Address(0), alignments[0]),
+        Placed(destination, Address(1), alignments[1]),
         target_of(device).architecture,
-        copies=source.format is destination.format and source.format.family in ("bit", "signed", "unsigned"),
+        copies=source.format is destination.format and source.format.family in _PLAIN_CODES and not scales,
+        scales=scales,
     )
     return Launcher(device, [launch])
 
@@ -62,7 +91,13 @@ def _rearranged(storage: Storage, axes: list[int | None]) -> Storage:
 
 
 def conversion_launch(
-    source: Placed, destination: Placed, architecture: str, *, copies: bool, reading: Reading = Reading.VALUE
+    source: Placed,
+    destination: Placed,
+    architecture: str,
+    *,
+    copies: bool,
+    reading: Reading = Reading.VALUE,
+    scales: PlacedScales | None = None,
 ) -> Launch:
     """A launch of `convert.cuh`. With `copies`, the codes pass unchanged."""
     batch, (rows, columns) = source.storage.shape[:-2], source.storage.shape[-2:]
@@ -83,9 +118,13 @@ def conversion_launch(
     fast_threads = min(_power_of_two(fast), _THREADS if fast % _THREADS == 0 or slow < 4 else 64)
     threads = fast_threads, min(_power_of_two(slow), _THREADS // fast_threads)
     blocks = ceil_div(fast, threads[0]), ceil_div(slow, threads[1])
-    constants = {
+    constants: Constants = {
         "SourceFormat": format_type(source_format, reading),
         "DestinationFormat": format_type(source_format if copies else destination_format),
+        "SourceScaling": scaling_type(scales and scales.scaling),
+        "Real": SUM_TYPES[
+            scaling_arithmetic(source_format, scales.scaling if scales else Scaling(), destination_format)
+        ],
         "COPIES": copies,
         "READS_RUNS": reads_runs,
         "WRITES_RUNS": destination.has_contiguous_rows,
@@ -97,7 +136,7 @@ def conversion_launch(
         "THREADS": _THREADS,
         "BATCH_RANK": batch_rank(batch),
     }
-    matrices = [*matrix_fields(source, batch), *matrix_fields(destination, batch)]
+    matrices = [*matrix_fields(source, batch), *matrix_fields(destination, batch), *scales_fields(scales, batch)]
     return Launch(
         KernelSource("convert.cuh", config_header(constants), architecture),
         math.prod(batch) * math.prod(blocks),
@@ -111,7 +150,7 @@ def row_counts_launch(bits: Placed, counts: Placed, architecture: str) -> Launch
     batch, rows = bits.storage.shape[:-2], bits.storage.shape[-2]
     lanes = min(_power_of_two(ceil_div(bits.row_bytes, 32)), 32)
     blocks = ceil_div(rows, _THREADS // lanes)
-    constants = {"BitFormat": format_type(Format.bin), "THREADS": _THREADS, "BATCH_RANK": batch_rank(batch)}
+    constants: Constants = {"BitFormat": format_type(Format.bin), "THREADS": _THREADS, "BATCH_RANK": batch_rank(batch)}
     matrices = [*matrix_fields(bits, batch), *matrix_fields(counts, batch)]
     return Launch(
         KernelSource("row_counts.cuh", config_header(constants), architecture),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from anygemm.contract.scaling import Scales, Scaling
 from anygemm.cuda.runtime.launch import Address, Field, Scalar, TensorMap
 from anygemm.formats.storage import Storage
 
@@ -47,10 +48,28 @@ class Placed(NamedTuple):
         """The widest access, in bytes, at the start of every contiguous row, or else of every element."""
         return math.gcd(self.alignment, *self.strides[: -1 if self.has_contiguous_rows else None])
 
+    @property
+    def element_alignment(self) -> int:
+        """The widest access to one element."""
+        return math.gcd(self.unit, self.storage.slot_bytes)
+
     def repeated(self, batch: tuple[int, ...]) -> Placed:
         """Broadcast along the batch axes of size one."""
         strides = (*self.strides[:-2], *self.storage.strides[-2:])
         return self._replace(storage=self.storage._replace(shape=(*batch, *self.storage.shape[-2:]), strides=strides))
+
+
+class PlacedScales(NamedTuple):
+    """An operand's scale arrays, of which the first pointer has the index `first_pointer`."""
+
+    scaling: Scaling
+    scales: Scales
+    first_pointer: int
+
+    @property
+    def mT(self) -> PlacedScales:
+        """Those of the transposed operand."""
+        return self._replace(scaling=self.scaling.mT, scales=self.scales.mT)
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -80,6 +99,17 @@ def matrix_fields(matrix: Placed | None, batch: tuple[int, ...], batch_unit: int
     storage, strides = matrix.storage, matrix.strides
     packing = [storage.packed_axis or 0, storage.slot_bytes.bit_length() - 1, storage.bitorder == "big"]
     return [matrix.address, *strides[-2:], *packing, *(stride // batch_unit for stride in strides[:-2] or [0])]
+
+
+def scales_fields(placed: PlacedScales | None, batch: tuple[int, ...]) -> list[Field]:
+    """`struct Scales`."""
+    scaling, scales, first = placed or (Scaling(), Scales(), 0)
+    *matrices, index = (storage and Placed(storage, Address(first + i), 1) for i, storage in enumerate(scales))
+    fields = [field for matrix in matrices for field in matrix_fields(matrix, batch)]
+    blocks = scales.scale or scales.zero
+    if index and blocks and scaling.group_axis:
+        return [*fields, index.address, index.strides[0], blocks.shape[scaling.group_axis]]
+    return [*fields, 0, 0, 0]
 
 
 def tensor_map(matrix: Placed, box: tuple[int, int], splits: int = 1, split_stride: int = 0) -> TensorMap:
@@ -112,16 +142,19 @@ class Problem(NamedTuple):
     a_counts: Placed | None
     b_counts: Placed | None
     offsets: Placed | None
+    a_scales: PlacedScales | None = None
+    b_scales: PlacedScales | None = None
 
     def fields(self, a_unit: int = 1, b_unit: int = 1, out_unit: int = 1) -> list[Field]:
         """The units are the strides of tensor maps, for the matrices that have one."""
         matrices = [(self.a, a_unit), (self.b, b_unit), (self.out, out_unit)]
         matrices += [(each, 1) for each in (self.c, self.bias, self.a_counts, self.b_counts)]
         fields = [field for matrix, unit in matrices for field in matrix_fields(matrix, self.batch, unit)]
+        fields += [*scales_fields(self.a_scales, self.batch), *scales_fields(self.b_scales, self.batch)]
         offsets: list[Field] = [0] * 4
         if self.offsets:
             storage = self.offsets.storage
             offsets = [self.offsets.address, storage.strides[0], storage.slot_bytes, storage.format.lowest < 0]
         sizes = [self.m, self.n, self.k, self.k_bytes, math.prod(self.batch)]
-        splits = [self.splits, self.split_steps, self.split_stride // out_unit]
+        splits = [self.splits, self.split_steps, self.split_stride // out_unit, out_unit]
         return [*fields, *batch_fields(self.batch), *offsets, *sizes, *splits, Scalar(0), Scalar(1)]

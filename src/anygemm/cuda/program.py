@@ -5,11 +5,12 @@ import math
 from anygemm.contract.descriptor import Epilogue
 from anygemm.contract.layout import FULL_ALIGNMENT
 from anygemm.contract.program import Geometry, Runner
+from anygemm.contract.scaling import NO_SCALES, Scales
 from anygemm.contract.sku import gemm_sku
 from anygemm.cuda.accuracy import precision_guarantee
-from anygemm.cuda.constants import SUM_TYPES, Constants, config_header, format_type
+from anygemm.cuda.constants import SUM_TYPES, Constants, config_header, format_type, scaling_type
 from anygemm.cuda.conversion import conversion_launch, row_counts_launch
-from anygemm.cuda.parameters import Placed, Problem, batch_rank, ceil_div, round_up
+from anygemm.cuda.parameters import Placed, PlacedScales, Problem, batch_rank, ceil_div, round_up
 from anygemm.cuda.pipelines.kernel import Kernel
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Address, Launch, Launcher
@@ -43,7 +44,8 @@ class CudaProgram:
             if not kernel.reads(operand):
                 math_format, shape = operand.widening.math, (*operand.batch, operand.rows, d.k)
                 self._copies[operand.name] = self._reserve(math_format, shape, operand.copy_stride)
-                passes.append(f"convert {operand.name} to K-major {math_format}")
+                verb = "dequantize" if operand.widening.scaling else "convert"
+                passes.append(f"{verb} {operand.name} to K-major {math_format}")
             if task.route.uses_row_counts:
                 self._counts[operand.name] = self._reserve(Format.int32, (*operand.batch, 1, operand.rows))
                 passes.append(f"count the bits of {operand.name}")
@@ -77,21 +79,32 @@ class CudaProgram:
     def explain(self) -> list[str]:
         """One line for each choice made."""
         task = self._task
-        lines = [f"target: {task.target.name}, {task.target.multiprocessors} SMs", *self.kernel.explain()]
+        lines = [
+            f"target: {task.target.name} ({task.target.architecture}, {task.target.multiprocessors} SMs)",
+            f"kernel: {self.sku.kernel}, with {self.sku.instruction}",
+            *self.kernel.explain(),
+            *(f"pass: {each}" for each in self.sku.passes),
+        ]
+        for operand in task.operands:
+            if self.kernel.block_scaling(operand):
+                place = "at each promotion" if task.scales_at_promotion else "in registers"
+                lines.append(f"{operand.name}: block scales apply {place}")
+            if operand.scales.late:
+                lines.append(f"{operand.name}: scales that are constant along K apply in the epilogue")
         if task.route.sum_exponent:
             lines.append(f"narrow floats are summed exactly, as whole multiples of 2^{task.route.sum_exponent}")
         if task.promotes:
             lines.append("fp8 sums move to float32 at least every 128 elements")
         return lines
 
-    def bind(self, geometry: Geometry) -> Runner:
+    def bind(self, geometry: Geometry, scales: tuple[Scales, Scales] = NO_SCALES) -> Runner:
         """Fix the strides, and compile and load the kernels."""
         target = self._task.target
         if target.device is None:
             raise Unsupported(f"this plan is for sm_{target.capability} in general; select it for 'cuda' to run it")
-        return Launcher(target.device, self.launches(geometry))
+        return Launcher(target.device, self.launches(geometry, scales))
 
-    def launches(self, geometry: Geometry) -> list[Launch]:
+    def launches(self, geometry: Geometry, scales: tuple[Scales, Scales] = NO_SCALES) -> list[Launch]:
         """The launches of one run, in order."""
         if self._is_empty:
             return []
@@ -104,8 +117,12 @@ class CudaProgram:
         }
         launches: list[Launch] = []
         a, b = given["a"], given["b"].mT
+        a_scales = d.a_scaling and PlacedScales(d.a_scaling, scales[0], _WORKSPACE + 1)
+        b_scales = d.b_scaling and PlacedScales(d.b_scaling, scales[1], _WORKSPACE + 1 + len(Scales._fields)).mT
         if self._multiplies:
-            a, b = (self._prepare(*each, launches) for each in zip(task.operands, (a, b), strict=True))
+            a = self._prepare(task.operands[0], a, a_scales, launches)
+            b = self._prepare(task.operands[1], b, b_scales, launches)
+        counts = {name: each.repeated(d.batch) for name, each in self._counts.items()}
         problem = Problem(
             d.m,
             d.n,
@@ -120,8 +137,11 @@ class CudaProgram:
             given["out"],
             given.get("c"),
             given.get("bias"),
-            *(self._counts[name].repeated(d.batch) if self._counts else None for name in "ab"),
+            counts.get("a"),
+            counts.get("b"),
             given.get("offsets"),
+            a_scales,
+            b_scales,
         )
         if not self._multiplies:
             return [self._finish(problem._replace(a=None, b=None))]
@@ -131,13 +151,16 @@ class CudaProgram:
         main = kernel.launch(problem._replace(out=sums), self._epilogue_constants(problem, raw=True))
         return [*launches, main, self._finish(problem._replace(a=sums, b=None))]
 
-    def _prepare(self, operand: Operand, matrix: Placed, launches: list[Launch]) -> Placed:
+    def _prepare(self, operand: Operand, matrix: Placed, scales: PlacedScales | None, launches: list[Launch]) -> Placed:
         """Add an operand's passes, and return what the main kernel reads."""
         architecture, widening = self._task.target.architecture, operand.widening
         matrix = matrix._replace(storage=matrix.storage._replace(shape=(*operand.batch, operand.rows, operand.k)))
         if copy := self._copies.get(operand.name):
+            applied = scales._replace(scaling=widening.scaling) if scales and widening.scaling else None
             launches.append(
-                conversion_launch(matrix, copy, architecture, copies=widening.keeps_bits, reading=widening.reading)
+                conversion_launch(
+                    matrix, copy, architecture, copies=widening.keeps_bits, reading=widening.reading, scales=applied
+                )
             )
             matrix = copy
         if counts := self._counts.get(operand.name):
@@ -149,7 +172,14 @@ class CudaProgram:
         route, d = self._task.route, self._task.descriptor
         epilogue = Epilogue() if raw else d.epilogue
         c = problem.c if epilogue.c_format else None
+        scalings = {}
+        for operand in self._task.operands:
+            # With K = 0 there may be no scales to read, and the sum is zero anyway.
+            late = operand.scales.late if self._multiplies and not raw else None
+            scalings[f"{operand.name.upper()}LateScaling"] = scaling_type(late)
+            scalings[f"{operand.name.upper()}BlockScaling"] = scaling_type(self.kernel.block_scaling(operand))
         return {
+            **scalings,
             "Sum": SUM_TYPES[route.accumulator],
             "OutFormat": format_type(route.accumulator if raw else d.out_format),
             "EpilogueFormat": format_type(d.epilogue_format),
@@ -158,7 +188,7 @@ class CudaProgram:
             "HAS_ALPHA": epilogue.alpha,
             "HAS_C": c is not None,
             "HAS_BIAS": epilogue.bias_format is not None,
-            "C_ALIGNMENT": math.gcd(c.unit, c.storage.slot_bytes) if c else 1,
+            "C_ALIGNMENT": c.element_alignment if c else 1,
             "ACTIVATION": f"Activation::{(epilogue.activation or 'none').upper()}",
             "USES_ROW_COUNTS": bool(self._counts) and not raw,
             "SIGN_PRODUCT": route.bit_op == "sign" and not raw,
@@ -177,7 +207,7 @@ class CudaProgram:
             "TotalFormat": format_type(Format.int64 if d.k > task.route.longest_sum else accumulator),
             # ml_dtypes gives each narrow value a byte.
             "OutSlot": format_type(Format.uint8 if d.out_format.is_packed and not packs else d.out_format),
-            "OUT_ALIGNMENT": math.gcd(problem.out.unit, problem.out.storage.slot_bytes),
+            "OUT_ALIGNMENT": problem.out.element_alignment,
             "WIDTH": width,
             "THREADS": _FINISH_THREADS,
         }

@@ -8,8 +8,8 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anygemm.contract.descriptor import BitOp
-from anygemm.contract.products import sum_format
+from anygemm.contract.descriptor import BitOp, GemmDescriptor
+from anygemm.contract.scaling import Scaling
 from anygemm.cuda.instructions import INSTRUCTIONS, Instruction, Unit
 from anygemm.formats.table import Format
 
@@ -28,15 +28,25 @@ class Widening(NamedTuple):
     source: Format
     reading: Reading
     math: Format
+    scaling: Scaling | None = None  # Block scales that are applied on the way.
 
     @property
     def keeps_bits(self) -> bool:
         """Whether the instruction can read the stored codes."""
-        return self.source is self.math or (self.source, self.math) == (Format.tf32, Format.float32)
+        same = self.source is self.math or (self.source, self.math) == (Format.tf32, Format.float32)
+        return same and not self.scaling
 
     @property
     def rounding(self) -> float:
         """The largest relative error of a value as it is multiplied."""
+        if self.scaling:
+            scale, zero = self.scaling.scale_format, self.scaling.zero_format
+            scale_bits = 0 if scale in (None, Format.e8m0) else scale.precision
+            if not zero and self.source.precision + scale_bits <= self.math.precision:
+                return 0.0
+            # Before that one rounding come a few in float32 or wider, or those of a scale in two bfloat16 parts.
+            earlier = 2.0**-14 if self.math.bits == 16 else 4 * 2.0 ** -max(self.math.precision, 24)
+            return 2.0**-self.math.precision + earlier
         if self.source is self.math is Format.tf32:
             return 2.0**-10  # The tensor core drops the low bits.
         return 0.0 if self.math.is_integer or self.math.holds(self.source) else 2.0**-self.math.precision
@@ -85,23 +95,31 @@ class Route:
         return self.accumulator.largest // (self.a.magnitude * self.b.magnitude)
 
 
-def find_route(a: Format, b: Format, bit_op: BitOp | None, capability: int, units: Container[Unit]) -> Route | None:
-    """The fastest instruction of these units that computes the contract's sum."""
-    total = sum_format(a, b, signs=bit_op == "sign")
+def find_route(
+    descriptor: GemmDescriptor,
+    capability: int,
+    units: Container[Unit],
+    scalings: tuple[Scaling | None, Scaling | None] = (None, None),
+) -> Route | None:
+    """The fastest instruction of these units that computes the contract's sum, after applying `scalings`."""
+    a, b, total = descriptor.a_format, descriptor.b_format, descriptor.sum_format
     for instruction in INSTRUCTIONS:
         if instruction.unit not in units or capability not in instruction.capabilities:
+            continue
+        if any(scalings) and instruction.formats[0].bits < 16:
             continue
         if instruction.popcount:
             if a is b is Format.bin:
                 bits = Widening(a, Reading.VALUE, a)
-                return Route(instruction, bits, bits, Format.int32, bit_op)
+                return Route(instruction, bits, bits, Format.int32, descriptor.bit_op)
             continue
-        # An int32 sum is exact, so it serves wherever both operands fit.
         accumulator = total if instruction.accumulator is Format.int64 and total.is_integer else instruction.accumulator
+        # An int32 sum is exact, so it serves wherever both operands fit.
         if accumulator not in (total, Format.int32):
             continue
-        first, second = (_widening(format, instruction, bit_op == "sign") for format in (a, b))
+        first, second = (_widening(format, instruction, descriptor.bit_op == "sign") for format in (a, b))
         if first and second:
+            first, second = first._replace(scaling=scalings[0]), second._replace(scaling=scalings[1])
             return Route(instruction, first, second, accumulator, None)
     return None
 

@@ -1,16 +1,19 @@
 """Choosing a kernel: list the candidates, score them, and derive the passes of the best. It needs no GPU."""
 
+import contextlib
+
 from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.preference import Pipeline, Preference
-from anygemm.cuda.pipelines import mma_sync, skinny, wgmma
+from anygemm.cuda.pipelines import mma_sync, skinny, weight_only, wgmma
 from anygemm.cuda.pipelines.kernel import Kernel
 from anygemm.cuda.program import CudaProgram
-from anygemm.cuda.routes import find_route
+from anygemm.cuda.routes import Route, find_route
+from anygemm.cuda.scaling import applies_at_promotion, scale_splits
 from anygemm.cuda.target import Target
 from anygemm.cuda.task import Task
 from anygemm.errors import Unsupported
 
-_PIPELINES = {"wgmma": wgmma, "mma_sync": mma_sync, "skinny": skinny}
+_PIPELINES = {"wgmma": wgmma, "mma_sync": mma_sync, "skinny": skinny, "weight_only": weight_only}
 _MOST_ROWS = 2**31 - 2**16  # Kernels count rows in 32 bits, and run a tile past the edge.
 
 
@@ -35,20 +38,33 @@ def candidates(descriptor: GemmDescriptor, target: Target, preference: Preferenc
         kernels = _kernels("wgmma", descriptor, target, preference)
     except Unsupported:
         kernels = _kernels("mma_sync", descriptor, target, preference)
-    try:
-        return _kernels("skinny", descriptor, target, preference) + kernels
-    except Unsupported:
-        return kernels
+    # Two pipelines may round a float sum differently, so `batch_invariant` keeps to one.
+    if not preference.batch_invariant or descriptor.sum_format.is_integer:
+        for pipeline in ("skinny", "weight_only"):
+            with contextlib.suppress(Unsupported):
+                kernels += _kernels(pipeline, descriptor, target, preference)
+    return kernels
+
+
+def route_for(pipeline: Pipeline, descriptor: GemmDescriptor, capability: int) -> Route:
+    """How a pipeline multiplies the descriptor's operands."""
+    units = _PIPELINES[pipeline].UNITS
+    a_scaling, b_scaling = (split.block for split in scale_splits(descriptor))
+    route = find_route(descriptor, capability, units)
+    promotes = pipeline == "wgmma" and route is not None and route.instruction.has_short_accumulator
+    if not (promotes and applies_at_promotion(a_scaling, 1) and applies_at_promotion(b_scaling, 128)):
+        route = find_route(descriptor, capability, units, (a_scaling, b_scaling))
+    if route is None:
+        pair = f"{descriptor.a_format} x {descriptor.b_format}"
+        raise Unsupported(f"the {pipeline} pipeline has no instruction for {pair} on sm_{capability}")
+    if route.uses_row_counts and descriptor.k > route.longest_sum:
+        raise Unsupported(f"K is {descriptor.k:,}, which overflows the row counts of the {pipeline} pipeline")
+    return route
 
 
 def _kernels(pipeline: Pipeline, descriptor: GemmDescriptor, target: Target, preference: Preference) -> list[Kernel]:
-    module, a, b = _PIPELINES[pipeline], descriptor.a_format, descriptor.b_format
-    route = find_route(a, b, descriptor.bit_op, target.capability, module.UNITS)
-    if route is None:
-        raise Unsupported(f"the {pipeline} pipeline has no instruction for {a} x {b} on sm_{target.capability}")
-    if route.uses_row_counts and descriptor.k > route.longest_sum:
-        raise Unsupported(f"K is {descriptor.k:,}, which overflows the row counts of the {pipeline} pipeline")
-    kernels: list[Kernel] = list(module.candidates(Task(descriptor, target, preference, route)))
+    task = Task(descriptor, target, preference, route_for(pipeline, descriptor, target.capability))
+    kernels: list[Kernel] = list(_PIPELINES[pipeline].candidates(task))
     if not kernels:
         raise Unsupported(f"no {pipeline} tile fits the registers and shared memory with {preference.partition}")
     return kernels

@@ -9,6 +9,7 @@ from anygemm.contract.layout import FULL_ALIGNMENT, Layout
 from anygemm.contract.preference import Preference
 from anygemm.cuda.parameters import ceil_div, round_up
 from anygemm.cuda.routes import Route, Widening
+from anygemm.cuda.scaling import ScaleSplit, decodes_in_pairs, scale_splits
 from anygemm.cuda.target import Target
 from anygemm.formats.table import Format
 
@@ -27,6 +28,7 @@ class Operand:
     rows: int
     k: int
     batch: tuple[int, ...]  # Without its repeats.
+    scales: ScaleSplit
 
     @property
     def is_k_major(self) -> bool:
@@ -41,6 +43,11 @@ class Operand:
         """Whether it is the transpose of a K-major operand."""
         order = "column" if self.name == "a" else "row"
         return self.layout.order == order and self.layout.alignment >= FULL_ALIGNMENT
+
+    @property
+    def decodes_in_pairs(self) -> bool:
+        """Whether a kernel can decode it as weights, scales included."""
+        return self.is_k_major and decodes_in_pairs(self.widening.source, self.widening.scaling, self.widening.math)
 
     def bytes_as(self, format: Format) -> int:
         """Its size in a format, without padding."""
@@ -67,9 +74,10 @@ class Task:
         """`a` and the transpose of `b`."""
         d = self.descriptor
         a_batch = (1,) if d.grouped else d.a_layout.distinct(d.batch)
+        a_scales, b_scales = scale_splits(d)
         return (
-            Operand("a", self.route.a, d.a_layout, d.m, d.k, a_batch),
-            Operand("b", self.route.b, d.b_layout, d.n, d.k, d.b_layout.distinct(d.batch)),
+            Operand("a", self.route.a, d.a_layout, d.m, d.k, a_batch, a_scales),
+            Operand("b", self.route.b, d.b_layout, d.n, d.k, d.b_layout.distinct(d.batch), b_scales),
         )
 
     @functools.cached_property
@@ -83,9 +91,15 @@ class Task:
         return (1,) if self.descriptor.grouped else self.descriptor.batch
 
     @property
+    def scales_at_promotion(self) -> bool:
+        """Whether block scales multiply each step's sums, and not the operands."""
+        return any(each.scales.block and not each.widening.scaling for each in self.operands)
+
+    @property
     def promotes(self) -> bool:
         """Whether fp8 sums move to float32 registers as they go."""
-        return self.route.instruction.has_short_accumulator and not self.preference.fast_accumulate
+        wanted = self.scales_at_promotion or not self.preference.fast_accumulate
+        return self.route.instruction.has_short_accumulator and wanted
 
     @property
     def is_strict(self) -> bool:

@@ -16,16 +16,35 @@ def wgmma_name(route: Route, columns: int) -> str:
 
 def wgmma_wrapper(route: Route, columns: int) -> str:
     """`mma(sums, a, b, accumulate)`, where `a` and `b` describe shared memory."""
+    first = columns // 2
+    signs = "" if route.accumulator.is_integer else ", 1, 1"
+    transposes = f", %{first + 3}, %{first + 4}" if route.a.math.bits == 16 else ""
+    return _wgmma(
+        route,
+        columns,
+        "u64 a, u64 b, bool accumulate",
+        f"%{first + 1}, %{first + 2}, p{signs}{transposes}",
+        '"r"(int(accumulate)), "l"(a), "l"(b), "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED))',
+    )
+
+
+def register_wgmma_wrapper(route: Route, columns: int) -> str:
+    """`mma(sums, a, b)`, where `a` is in registers."""
+    first = columns // 2
+    a = ", ".join(f"%{first + i}" for i in (1, 2, 3, 4))
+    inputs = '"r"(1), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)'
+    return _wgmma(route, columns, "const u32 (&a)[4], u64 b", f"{{{a}}}, %{first + 5}, p, 1, 1, 0", inputs)
+
+
+def _wgmma(route: Route, columns: int, parameters: str, operands: str, inputs: str) -> str:
+    """The first input says whether to add to the sums."""
     count = columns // 2
     registers = ", ".join(f"%{i}" for i in range(count))
     outputs = ", ".join(f'"+{_CONSTRAINTS[route.accumulator]}"(d[{i}])' for i in range(count))
-    signs = "" if route.accumulator.is_integer else ", 1, 1"
-    transposes = f", %{count + 3}, %{count + 4}" if route.a.math.bits == 16 else ""
-    return f"""INLINE void mma(Sum (&d)[{count}], u64 a, u64 b, bool accumulate) {{
-  asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; "
-    "wgmma.mma_async.sync.aligned.{wgmma_name(route, columns)} "
-    "{{{registers}}}, %{count}, %{count + 1}, p{signs}{transposes}; }}"
-    : {outputs} : "l"(a), "l"(b), "r"(int(accumulate)), "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)));
+    return f"""INLINE void mma(Sum (&d)[{count}], {parameters}) {{
+  asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count}, 0; "
+    "wgmma.mma_async.sync.aligned.{wgmma_name(route, columns)} {{{registers}}}, {operands}; }}"
+    : {outputs} : {inputs});
 }}"""
 
 

@@ -53,3 +53,17 @@ template <int BITS, Family FAMILY, int EXPONENT_BITS, int MANTISSA_BITS, Special
   static constexpr Family family = FAMILY;
   static constexpr Specials specials = SPECIALS;
 };
+
+using Absent = Format<0, Family::BIT, 0, 0, Specials::NONE>;
+constexpr int WHOLE_AXIS = -1;
+
+template <class SCALE, class ZERO, class GLOBAL, class INDEX, int GROUP_AXIS, int BLOCK_ROWS, int BLOCK_COLUMNS>
+struct Scaling {
+  using Scale = SCALE;
+  using Zero = ZERO;
+  using Global = GLOBAL;
+  using Index = INDEX;
+  static constexpr bool has_scale = SCALE::bits > 0, has_zero = ZERO::bits > 0, has_global = GLOBAL::bits > 0;
+  static constexpr bool any = has_scale || has_zero || has_global;
+  static constexpr int group_axis = GROUP_AXIS, block_rows = BLOCK_ROWS, block_columns = BLOCK_COLUMNS;
+};

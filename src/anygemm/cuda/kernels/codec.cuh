@@ -19,6 +19,25 @@ INLINE constexpr float power_of_two(int exponent) {
   return power;
 }
 
+// ---- Arithmetic
+
+// These intrinsics are never fused into a multiply-add.
+INLINE float times(float a, float b) { return __fmul_rn(a, b); }
+INLINE float plus(float a, float b) { return __fadd_rn(a, b); }
+INLINE double times(double a, double b) { return __dmul_rn(a, b); }
+INLINE double plus(double a, double b) { return __dadd_rn(a, b); }
+INLINE int plus(int a, int b) { return a + b; }
+INLINE u64 plus(u64 a, u64 b) { return a + b; }
+INLINE i64 plus(i64 a, i64 b) { return u64(a) + u64(b); }
+
+template <class Real> INLINE Complex<Real> times(Complex<Real> a, Complex<Real> b) {
+  return {plus(times(a.re, b.re), -times(a.im, b.im)), plus(times(a.re, b.im), times(a.im, b.re))};
+}
+
+template <class Real> INLINE Complex<Real> plus(Complex<Real> a, Complex<Real> b) {
+  return {plus(a.re, b.re), plus(a.im, b.im)};
+}
+
 // ---- Decoding
 
 INLINE float decode_half(u32 code) {

@@ -1,10 +1,10 @@
-// One pass that reads any format with any strides and writes another: it widens, rounds, packs, pads and transposes.
+// One pass that reads any format with any strides and writes another: it widens, scales, rounds, packs, pads and transposes.
 // A thread converts runs of WIDTH elements along a row. Neighbouring threads follow the source's contiguous axis.
-#include "matrix.cuh"
-#include "ptx.cuh"
+#include "scales.cuh"
 
 struct Parameters {
   Matrix source, destination;
+  Scales scales;
   Batch batch;
   i64 rows, columns, fast_blocks, slow_blocks;
 };
@@ -29,9 +29,40 @@ INLINE SourceRun read(const Matrix& source, const char* start, i64 row, i64 colu
   return run;
 }
 
-template <class To, class From> INLINE Run<To, WIDTH> converted(const Run<From, WIDTH>& run) {
-  if constexpr (COPIES) return run;
-  else return transcode<To, WIDTH>(run);
+// The scales of one run.
+template <class S> class RunScales {
+  using Reader = ScaleReader<S, Real>;
+  // Runs start on multiples of WIDTH, so this many neighbours always share a block.
+  static constexpr int SHARING = S::group_axis == -1 ? 1 : S::block_columns == WHOLE_AXIS ? WIDTH : common_unit(S::block_columns, WIDTH);
+
+  typename Reader::Codes codes[WIDTH / SHARING];
+  Real global_scale;
+
+ public:
+  INLINE void load(const Parameters& parameters, u32 batch, i64 row, i64 column, int count) {
+    const Reader reader(parameters.scales, parameters.batch, batch);
+    UNROLL for (int i = 0; i < WIDTH; i += SHARING) codes[i / SHARING] = reader.load(row, column + smaller(i, count - 1));
+    global_scale = reader.global_scale();
+  }
+
+  INLINE Real apply(Real x, int i) const {
+    if constexpr (S::has_zero) x = plus(x, -Reader::zero(codes[i / SHARING]));
+    if constexpr (S::has_scale) x = times(x, Reader::scale(codes[i / SHARING]));
+    return S::has_global ? times(x, global_scale) : x;
+  }
+};
+
+template <class To, class From, class S> INLINE Run<To, WIDTH> converted(const Run<From, WIDTH>& run, const RunScales<S>& scales) {
+  if constexpr (COPIES) {
+    return run;
+  } else if constexpr (S::any) {
+    Run<To, WIDTH> values = {};
+    UNROLL for (int i = 0; i < WIDTH; i += 2)
+      values.encode_pair(i, scales.apply(decode<From>(run.get(i)), i), scales.apply(decode<From>(run.get(i + 1)), i + 1));
+    return values;
+  } else {
+    return transcode<To, WIDTH>(run);
+  }
 }
 
 INLINE void write(const Matrix& destination, char* start, i64 row, i64 column, const DestinationRun& run, int count) {
@@ -57,9 +88,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_c
   // All loads come first, so that enough bytes are in flight.
   const int count = smaller<i64>(WIDTH, parameters.columns - column);
   SourceRun runs[HEIGHT];
-  UNROLL for (int i = 0; i < HEIGHT; ++i)
-    runs[i] = read(parameters.source, source, smaller(first_row + i, parameters.rows - 1), column, count);
+  RunScales<SourceScaling> scales[HEIGHT];
+  UNROLL for (int i = 0; i < HEIGHT; ++i) {
+    const i64 row = smaller(first_row + i, parameters.rows - 1);
+    runs[i] = read(parameters.source, source, row, column, count);
+    scales[i].load(parameters, batch, row, column, count);
+  }
   UNROLL for (int i = 0; i < HEIGHT; ++i)
     if (first_row + i < parameters.rows)
-      write(parameters.destination, destination, first_row + i, column, converted<DestinationFormat>(runs[i]), count);
+      write(parameters.destination, destination, first_row + i, column, converted<DestinationFormat>(runs[i], scales[i]), count);
 }

@@ -4,23 +4,6 @@
 
 using Scalar = Value<EpilogueFormat>;
 
-// These intrinsics are never fused into a multiply-add.
-INLINE float times(float a, float b) { return __fmul_rn(a, b); }
-INLINE float plus(float a, float b) { return __fadd_rn(a, b); }
-INLINE double times(double a, double b) { return __dmul_rn(a, b); }
-INLINE double plus(double a, double b) { return __dadd_rn(a, b); }
-INLINE int plus(int a, int b) { return a + b; }
-INLINE u64 plus(u64 a, u64 b) { return a + b; }
-INLINE i64 plus(i64 a, i64 b) { return u64(a) + u64(b); }
-
-template <class Real> INLINE Complex<Real> times(Complex<Real> a, Complex<Real> b) {
-  return {plus(times(a.re, b.re), -times(a.im, b.im)), plus(times(a.re, b.im), times(a.im, b.re))};
-}
-
-template <class Real> INLINE Complex<Real> plus(Complex<Real> a, Complex<Real> b) {
-  return {plus(a.re, b.re), plus(a.im, b.im)};
-}
-
 template <class T> INLINE T activate(T x) {
   if constexpr (ACTIVATION == Activation::RELU) return x < 0 ? 0 : x;
   else if constexpr (ACTIVATION == Activation::GELU) return T(0.5) * x * (1 + erf(x * T(0.70710678118654752440)));
@@ -34,8 +17,8 @@ template <class T> INLINE T from_parts(const double (&parts)[2]) {
 }
 
 // What the elements of one row, or of one column, have in common.
-struct RowTerms { int count; };
-struct ColumnTerms { int count; Scalar bias; };
+struct RowTerms { int count; Scalar scale; };
+struct ColumnTerms { int count; Scalar scale, bias; };
 
 class Epilogue {
   const Problem& problem;
@@ -46,6 +29,16 @@ class Epilogue {
 
   INLINE int count(const Matrix& counts, int index) const {
     return USES_ROW_COUNTS ? reinterpret_cast<const int*>(counts.start(problem.batch, batch))[index] : 0;
+  }
+
+  // The scales that do not change along K.
+  template <class S> INLINE Scalar late_scale(const Scales& scales, int index) const {
+    if constexpr (S::any) {
+      const ScaleReader<S, Scalar> reader(scales, problem.batch, batch);
+      return times(reader.scale(reader.load(index, 0)), reader.global_scale());
+    } else {
+      return {};
+    }
   }
 
   template <class T> INLINE auto finish_bits(T sum, RowTerms row, ColumnTerms column) const {
@@ -69,11 +62,14 @@ class Epilogue {
         c_start(problem.c.start(problem.batch, batch)) {}
 
   // Positions past an edge repeat the last row or column, so that a tile needs no other bounds check.
-  INLINE RowTerms row_terms(int row) const { return {count(problem.a_counts, smaller<int>(row, problem.m - 1))}; }
+  INLINE RowTerms row_terms(int row) const {
+    row = smaller<int>(row, problem.m - 1);
+    return {count(problem.a_counts, row), late_scale<ALateScaling>(problem.a_scales, row)};
+  }
 
   INLINE ColumnTerms column_terms(int column) const {
     column = smaller<int>(column, problem.n - 1);
-    ColumnTerms terms = {count(problem.b_counts, column)};
+    ColumnTerms terms = {count(problem.b_counts, column), late_scale<BLateScaling>(problem.b_scales, column)};
     if constexpr (HAS_BIAS) {
       const char* start = problem.bias.start(problem.batch, batch);
       terms.bias = convert<Scalar>(decode<BiasFormat>(problem.bias.load<BiasFormat, 1>(start, 0, column)));
@@ -83,10 +79,12 @@ class Epilogue {
 
   template <class T> INLINE auto apply(T raw, int row, int column, RowTerms row_terms, ColumnTerms column_terms) const {
     const auto sum = remove_steps(finish_bits(raw, row_terms, column_terms));
-    if constexpr (!HAS_ALPHA && !HAS_C && !HAS_BIAS && ACTIVATION == Activation::NONE) {
+    if constexpr (!ALateScaling::any && !BLateScaling::any && !HAS_ALPHA && !HAS_C && !HAS_BIAS && ACTIVATION == Activation::NONE) {
       return sum;
     } else {
       Scalar x = convert<Scalar>(sum);
+      if constexpr (ALateScaling::any) x = times(x, row_terms.scale);
+      if constexpr (BLateScaling::any) x = times(x, column_terms.scale);
       if constexpr (HAS_ALPHA) x = times(x, alpha);
       if constexpr (HAS_C) {
         if (reads_c) {

@@ -1,9 +1,7 @@
 // The two ways in which a plane of the `mma_sync` pipeline multiplies one stage: on tensor cores, or on CUDA cores.
 // Both leave their sums as strips, and call `refill` early in a stage and `await_next` once they have read all of it.
 #pragma once
-#include "strip.cuh"
-
-extern __shared__ __align__(1024) char shared[];
+#include "schedule.cuh"
 
 constexpr int STRIPS = PLANE_M / STRIP_ROWS, EIGHTS = PLANE_N / 8;
 using Sums = Sum[STRIPS][PLANE_N / 2];

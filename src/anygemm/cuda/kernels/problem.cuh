@@ -1,15 +1,17 @@
 // The arguments of a product, and its groups.
 #pragma once
-#include "matrix.cuh"
+#include "scales.cuh"
 
 struct Problem {
   Matrix a, b;  // [m, k] and [n, k]. Where a tensor map reads or writes a matrix, its batch strides count matrices.
   Matrix out, c, bias, a_counts, b_counts;
+  Scales a_scales, b_scales;
   Batch batch;
   const char* offsets;
   i64 offset_stride, offset_bytes, offsets_are_signed;
   i64 m, n, k, k_bytes, batches;
   i64 splits, split_steps, split_stride;  // K is cut into `splits` ranges of steps, whose sums lie `split_stride` apart.
+  i64 out_unit;                           // The bytes that `out`'s batch strides and `split_stride` count.
   double alpha[2], beta[2];
 
   // The end row of a group that begins at `begin`. Nobody has checked the offsets, so they are clamped.

@@ -2,7 +2,12 @@
 #pragma once
 #include "base.cuh"
 
+extern __shared__ __align__(1024) char shared[];
+
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// TMA's swizzle: rows that would share banks swap their 16-byte chunks.
+template <int ROW_BYTES> INLINE u32 swizzle(u32 offset) { return offset ^ (offset >> 3 & (ROW_BYTES - 16)); }
 
 // ---- Dependent launch: a kernel starts while the one before it drains, and waits here before it touches memory.
 
@@ -39,6 +44,16 @@ INLINE uint4 load_streaming(const void* source) {
   asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(source));
+  return v;
+}
+
+// For small items that are read one after another: the first brings the rest into L2.
+template <int BYTES> INLINE auto load_with_neighbours(const void* source) {
+  Choose<BYTES == 8, u64, u32> v;
+  if constexpr (BYTES == 1) asm volatile("ld.global.L2::256B.u8 %0, [%1];" : "=r"(v) : "l"(source));
+  else if constexpr (BYTES == 2) asm volatile("ld.global.L2::256B.u16 %0, [%1];" : "=r"(v) : "l"(source));
+  else if constexpr (BYTES == 4) asm volatile("ld.global.L2::256B.u32 %0, [%1];" : "=r"(v) : "l"(source));
+  else asm volatile("ld.global.L2::256B.u64 %0, [%1];" : "=l"(v) : "l"(source));
   return v;
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 #include "problem.cuh"
 
-constexpr int STEP_BYTES = 128;  // K is counted in bytes, so that one main loop serves every format.
+constexpr int STRIP_ROWS = 16;  // The rows of one tensor-core instruction that a plane holds.
 
 struct Tile {
   int row, column, row_end;  // `row_end` is M, or the end of the tile's group.
@@ -56,7 +56,7 @@ class Schedule {
     tile.split = splits == 1 ? 0 : index / (down * across);
     index -= tile.split * down * across;
     tile.first_step = tile.split * u32(problem.split_steps);
-    const int all_steps = (problem.k_bytes + STEP_BYTES - 1) >> 7;
+    const int all_steps = ceil_div<u64>(problem.k_bytes, STEP_BYTES);  // Bytes, so that one loop serves every format.
     tile.steps = tile.blank ? 0 : smaller<int>(problem.split_steps, all_steps - tile.first_step);
 
     // Find the place.

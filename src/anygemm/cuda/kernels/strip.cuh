@@ -6,11 +6,7 @@
 #include "ptx.cuh"
 #include "schedule.cuh"
 
-constexpr int STRIP_ROWS = 16;
 constexpr int SLAB_COLUMNS = SLAB_ROW_BYTES / OutFormat::bytes, SLAB_BYTES = STRIP_ROWS * SLAB_ROW_BYTES;
-
-// TMA's swizzle: rows that would share banks swap their 16-byte chunks.
-template <int ROW_BYTES> INLINE u32 swizzle(u32 offset) { return offset ^ (offset >> 3 & (ROW_BYTES - 16)); }
 
 template <class T> INLINE T from_lane(T value, int lane) {
   u32 words[sizeof(T) / 4];
@@ -27,15 +23,15 @@ template <int WIDTH> class PlaneColumns {
  public:
   const int first;
 
-  INLINE PlaneColumns(const Epilogue& epilogue, int first, bool blank) : terms{}, first(first) {
-    UNROLL for (int i = 0; i < ceil_div(WIDTH, 32); ++i)
-      if (!blank) terms[i] = epilogue.column_terms(first + 32 * i + lane_index());
+  INLINE PlaneColumns(const Epilogue& epilogue, int first) : first(first) {
+    UNROLL for (int i = 0; i < ceil_div(WIDTH, 32); ++i) terms[i] = epilogue.column_terms(first + 32 * i + lane_index());
   }
 
   // The terms of column `eight + within`, where `eight` is a constant multiple of 8.
   INLINE ColumnTerms at(int eight, int within) const {
     ColumnTerms found = {};
     if constexpr (USES_ROW_COUNTS) found.count = from_lane(terms[eight / 32].count, eight % 32 + within);
+    if constexpr (BLateScaling::any) found.scale = from_lane(terms[eight / 32].scale, eight % 32 + within);
     if constexpr (HAS_BIAS) found.bias = from_lane(terms[eight / 32].bias, eight % 32 + within);
     return found;
   }

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from anygemm.contract.planes import InputLoadFlow, PlaneFlowPartition
 from anygemm.contract.preference import Pipeline, Preference
+from anygemm.contract.scaling import Scaling
 from anygemm.cuda.constants import Constants
 from anygemm.cuda.parameters import Placed, Problem, ceil_div
 from anygemm.cuda.runtime.launch import Launch
@@ -19,7 +20,7 @@ STRIP_ROWS = 16
 LOAD_PLANES = 4  # After the threshold of `load_only_last`.
 
 # The cost model's constants, in bytes a cycle for one SM, and in cycles.
-MEMORY_RATE, CACHE_RATE, STORE_RATE = 13, 44, 20
+MEMORY_RATE, CACHE_RATE, STORE_RATE = 13, 56, 20
 PASS_CYCLES = 3000
 
 
@@ -68,6 +69,10 @@ class Kernel(abc.ABC):
     def stored_format(self) -> Format:
         """What it writes."""
         return self.task.route.accumulator if self.needs_finish else self.task.descriptor.out_format
+
+    def block_scaling(self, operand: Operand) -> Scaling | None:
+        """The scales that it applies in its main loop: those that no conversion pass has."""
+        return operand.scales.block if self.reads(operand) or not operand.widening.scaling else None
 
     def cycles(self) -> float:
         """An estimate of the whole product's time, passes included."""
@@ -168,7 +173,9 @@ class TiledKernel(Kernel):
         return {
             "TILE_M": self.tile_m,
             "TILE_N": self.tile_n,
+            "STEP_BYTES": STEP_BYTES,
             "STAGES": self.stages,
+            "STAGE_BYTES": self.stage_bytes,
             "CLUSTER": self.cluster,
             "COMPUTE_PLANES": self.compute_planes,
             "LOAD_PLANES": self.roles.load_planes,

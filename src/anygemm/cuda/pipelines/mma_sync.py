@@ -104,7 +104,7 @@ class MmaSyncKernel(TiledKernel):
 
     def launch(self, problem: Problem, epilogue: Constants) -> Launch:
         task = self.task
-        constants = {
+        constants: Constants = {
             **epilogue,
             **self.tile_constants(problem.out, self.plane_n),
             "AFormat": format_type(task.route.a.math),

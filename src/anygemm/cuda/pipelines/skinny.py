@@ -19,7 +19,8 @@ from anygemm.formats.table import Format
 UNITS = ("mma.sync",)
 MOST_ROWS = 16
 _PLANES_PER_SM = 16
-_LOAD_REGISTERS = 64
+_REGISTERS = 80  # Of 128; addresses and temporaries take the rest.
+_SHAPES = ((16, 4), (32, 2), (16, 2), (32, 1), (16, 1))  # Rows of the wide operand, and rounds.
 _LATENCY_CYCLES = 900  # One trip to memory.
 
 
@@ -66,6 +67,17 @@ class SkinnyKernel(Kernel):
         return self.tile_wide * wide, self.tile_thin * thin
 
     @property
+    def registers(self) -> int:
+        """What a lane needs for its loads, scales and sums."""
+        wide = self.sides[0]
+        scales = 0
+        if scaling := self.block_scaling(wide):
+            blocks = ceil_div(self.step_elements // 4 // self.rounds, scaling.block[1]) if scaling.block[1] > 0 else 1
+            scales = self.tile_wide // 8 * (self.rounds * blocks * (2 if scaling.zero_format else 1) + 2)
+        sums = self.tile_wide * self.tile_thin // 32 * self.task.route.accumulator.bits // 32
+        return sum(self.step_bytes) // 128 + scales + sums
+
+    @property
     def blocks(self) -> int:
         """The size of the grid."""
         return ceil_div(self.sides[0].rows, self.tile_wide) * self.splits * math.prod(self.task.descriptor.batch)
@@ -80,10 +92,12 @@ class SkinnyKernel(Kernel):
         return f"mma.sync.{mma_sync_name(self.task.route, self.task.target.capability, not self.wide_is_a)}"
 
     def reads(self, operand: Operand) -> bool:
-        source, _, math = operand.widening
+        source, _, math_format, scaling = operand.widening
+        if operand.name == self.sides[0].name and operand.decodes_in_pairs:
+            return True
         # The tail is filled with zero codes, which must mean zero; and a chunk must not outgrow the registers.
-        widens = source.bits not in (1, 6) and source is not Format.e8m0 and math.bits <= 4 * source.bits
-        return self.task.is_native(operand) or (operand.is_k_major and widens)
+        widens = source.bits not in (1, 6) and source is not Format.e8m0 and math_format.bits <= 4 * source.bits
+        return self.task.is_native(operand) or (operand.is_k_major and widens and not scaling)
 
     def explain(self) -> list[str]:
         widened = [
@@ -111,7 +125,8 @@ class SkinnyKernel(Kernel):
             "ROUNDS": self.rounds,
             "COMPUTE_PLANES": self.planes,
             "BLOCKS_PER_SM": _PLANES_PER_SM // self.planes,
-            "OUT_ALIGNMENT": math.gcd(problem.out.unit, problem.out.storage.slot_bytes),
+            "OUT_ALIGNMENT": problem.out.element_alignment,
+            "DECODES_PAIRS": self.sides[0].decodes_in_pairs,
         }
         for name, side, loaded in zip(("Wide", "Thin"), self.sides, self.loaded_formats, strict=True):
             constants[f"{name}Format"] = format_type(
@@ -132,10 +147,11 @@ def candidates(task: Task) -> Iterator[SkinnyKernel]:
         raise Unsupported("the skinny kernel has no warp roles, so it takes no partition or load_flows")
     if task.has_fixed_order:
         raise Unsupported("the skinny kernel's order of summation depends on M, which batch_invariant forbids")
-    for planes in (4, 8) if task.route.accumulator.bits == 64 else (4, 8, 16):
-        kernel = SkinnyKernel(task=task, planes=planes, tile_wide=32, rounds=1, splits=1, split_steps=1)
-        registers = sum(kernel.step_bytes) // 128 * task.route.accumulator.bits // 32
-        kernel = dataclasses.replace(kernel, rounds=2 if 2 * registers <= _LOAD_REGISTERS else 1)
-        idle_factor = task.target.multiprocessors * _PLANES_PER_SM // max(kernel.blocks * planes, 1)
-        for splits, split_steps in task.split_choices(kernel.step_elements, idle_factor):
-            yield dataclasses.replace(kernel, splits=splits, split_steps=split_steps)
+    for tile_wide, rounds in _SHAPES:
+        for planes in (4, 8) if task.route.accumulator.bits == 64 else (4, 8, 16):
+            kernel = SkinnyKernel(task=task, planes=planes, tile_wide=tile_wide, rounds=rounds, splits=1, split_steps=1)
+            if kernel.registers > _REGISTERS and (tile_wide, rounds) != _SHAPES[-1]:
+                continue
+            idle_factor = task.target.multiprocessors * _PLANES_PER_SM // max(kernel.blocks * planes, 1)
+            for splits, split_steps in task.split_choices(kernel.step_elements, idle_factor):
+                yield dataclasses.replace(kernel, splits=splits, split_steps=split_steps)

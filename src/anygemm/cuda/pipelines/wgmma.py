@@ -14,7 +14,6 @@ from anygemm.cuda.pipelines.kernel import (
     STRIP_ROWS,
     Roles,
     TiledKernel,
-    overlapped,
     registers_per_thread,
     store_bytes,
     tile_splits,
@@ -27,8 +26,10 @@ from anygemm.errors import Unsupported
 
 UNITS = ("wgmma",)
 _TILES = ((128, 256), (128, 192), (128, 128), (128, 64), (64, 256), (64, 128), (64, 64))
-_BARRIER_BYTES = 256  # Two for each stage.
-_MOST_STAGES = 12
+BARRIER_BYTES = 256  # Two for each stage.
+MOST_STAGES = 12
+_MOST_TMA_BYTES = 2**31 - 4096
+_CLUSTER_CYCLES = 1000  # Starting and leaving together.
 _TILE_CYCLES = 600  # Between one tile's last MMA and the next one's first, apart from the stores.
 
 
@@ -71,23 +72,37 @@ class WgmmaKernel(TiledKernel):
     def busy_cycles(self) -> float:
         task, d = self.task, self.task.descriptor
         rows, columns = min(self.tile_m, d.m), min(self.tile_n, d.n)
-        # A narrow instruction waits for shared memory, which gives 128 bytes a cycle.
-        one_mma = max(self.mma_n / 2, (64 + self.mma_n) / 4)
-        multiply = ceil_div(rows, 64) * (self.tile_n // self.mma_n) * STEP_BYTES // 32 * one_mma
+        multiply = ceil_div(rows, 64) * (self.tile_n // self.mma_n) * STEP_BYTES // 32 * mma_cycles(self.mma_n)
         if task.promotes and rows <= 64:
             multiply *= 2  # No other warpgroup hides the additions.
         load = (rows + columns / self.cluster) * STEP_BYTES / CACHE_RATE
         store = rows * columns * self.stored_format.bits / 8 / STORE_RATE
-        tile = self.split_steps * overlapped(multiply, load) + store + _TILE_CYCLES * self.cluster
-        return ceil_div(self.tiles, task.target.multiprocessors // self.cluster * self.cluster) * tile
+        # A large product is held back by power, and loads draw some.
+        tile = self.split_steps * (max(multiply, load) + 0.3 * load) + store + _TILE_CYCLES
+        waves = ceil_div(self.tiles, task.target.multiprocessors // self.cluster * self.cluster)
+        return waves * tile + _CLUSTER_CYCLES * (self.cluster - 1)
+
+    def operand_maps(self, problem: Problem) -> tuple[list[TensorMap], list[int]]:
+        """The maps of `struct Operands`, and the bytes that each brings in a step."""
+        maps, step_bytes = [], []
+        sides = zip(
+            self.task.operands, (problem.a, problem.b), (self.tile_m, self.tile_n), (1, self.cluster), strict=True
+        )
+        for operand, matrix, rows, blocks in sides:
+            assert matrix is not None
+            # Each block of a cluster fetches its share of a box's rows.
+            if self._transposes(operand):
+                maps.append(tensor_map(matrix.mT, (STEP_BYTES, 64 // blocks)))
+            else:
+                rows = min(rows, operand.rows) if blocks == 1 else rows
+                maps.append(tensor_map(matrix, (STEP_BYTES, rows // blocks)))
+            step_bytes.append(rows * STEP_BYTES)
+        return maps, step_bytes
 
     def launch(self, problem: Problem, epilogue: Constants) -> Launch:
-        assert problem.a is not None
-        assert problem.b is not None
         task = self.task
         a_transposed, b_transposed = (self._transposes(operand) for operand in task.operands)
-        a_map = _operand_map(problem.a, a_transposed, self.tile_m, 1)
-        b_map = _operand_map(problem.b, b_transposed, self.tile_n, self.cluster)
+        (a_map, b_map), step_bytes = self.operand_maps(problem)
         slab_row_bytes = self.slab_row_bytes(self.tile_n)
         out_map = None
         if problem.out.has_contiguous_rows and store_bytes(problem.out) == 16 and _tma_reaches(problem.out):
@@ -97,7 +112,7 @@ class WgmmaKernel(TiledKernel):
         # Shared memory holds the stages, then each plane's slabs, then the barriers.
         slabs_offset = self.stages * self.stage_bytes
         slab_set = self.compute_planes * STRIP_ROWS * slab_row_bytes
-        slabs = min((task.target.shared_bytes - slabs_offset - _BARRIER_BYTES) // slab_set, 8)
+        slabs = min((task.target.shared_bytes - slabs_offset - BARRIER_BYTES) // slab_set, 8)
         constants = {
             **epilogue,
             **self.tile_constants(problem.out, self.tile_n),
@@ -116,9 +131,9 @@ class WgmmaKernel(TiledKernel):
             KernelSource("wgmma.cuh", config, task.target.architecture),
             min(self.tiles, task.target.multiprocessors // self.cluster * self.cluster),
             (32 * self.planes, 1),
-            [*problem.fields(a_map.strides[1], b_map.strides[1], out_unit), out_unit],
-            [a_map, b_map, out_map],
-            slabs_offset + slabs * slab_set + _BARRIER_BYTES,
+            [*step_bytes, *problem.fields(a_map.strides[1], b_map.strides[1], out_unit)],
+            [out_map, a_map, b_map],
+            slabs_offset + slabs * slab_set + BARRIER_BYTES,
         )
 
 
@@ -128,16 +143,17 @@ def candidates(task: Task) -> Iterator[WgmmaKernel]:
     roles = Roles.preferred(task.preference, PlaneFlowPartition.load_only_first(4), by_default=True)
     if roles.partition.threshold % 4:
         raise Unsupported(f"wgmma needs its planes in aligned groups of four, which {roles.partition} does not give")
-    if max(task.k_bytes, 2 * d.m, 2 * d.n) >= 2**31:
-        raise Unsupported("wgmma reads through TMA, whose coordinates stop at 2^31 bytes")
-    tiles = _TILES
+    check_tma_reach(task)
+    tiles = [(rows, columns) for rows, columns in _TILES if rows == 64 or d.m > 64]
     if roles.fixed_compute_planes:
-        tiles = tuple((STRIP_ROWS * roles.fixed_compute_planes, width) for width in (256, 192, 128, 64))  # type: ignore[assignment]
+        tiles = [(STRIP_ROWS * roles.fixed_compute_planes, columns) for columns in (256, 192, 128, 64)]
+    if task.scales_at_promotion:  # Each instruction's columns must lie in one block of b's scales.
+        tiles = [(rows, columns) for rows, columns in tiles if columns != 192]
     for tile_m, tile_n in tiles:
         for splits, split_steps in tile_splits(task, tile_m, tile_n):
             # Two slabs for each plane come first, so that one fills while the other leaves.
-            room = task.target.shared_bytes - _BARRIER_BYTES - 2 * tile_m * 128
-            stages = min(room // ((tile_m + tile_n) * STEP_BYTES), _MOST_STAGES)
+            room = task.target.shared_bytes - BARRIER_BYTES - 2 * tile_m * 128
+            stages = min(room // ((tile_m + tile_n) * STEP_BYTES), MOST_STAGES)
             kernel = WgmmaKernel(
                 task=task,
                 roles=roles,
@@ -153,12 +169,16 @@ def candidates(task: Task) -> Iterator[WgmmaKernel]:
                     yield dataclasses.replace(kernel, cluster=2)
 
 
-def _operand_map(operand: Placed, transposed: bool, rows: int, blocks: int) -> TensorMap:
-    """Each block of a cluster fetches its share of a box's rows."""
-    if transposed:
-        return tensor_map(operand.mT, (STEP_BYTES, 64 // blocks))
-    return tensor_map(operand, (STEP_BYTES, rows // blocks))
+def check_tma_reach(task: Task) -> None:
+    """Raise `Unsupported` for operands that TMA cannot address."""
+    if max(task.k_bytes, 2 * task.descriptor.m, 2 * task.descriptor.n) >= _MOST_TMA_BYTES:
+        raise Unsupported("wgmma reads through TMA, whose coordinates stop at 2^31 bytes")
+
+
+def mma_cycles(columns: int, reads_both: bool = True) -> float:
+    """The time of one instruction. A narrow one waits for shared memory, which gives four rows a cycle."""
+    return max(columns / 2, (64 * reads_both + columns) / 4)
 
 
 def _tma_reaches(out: Placed) -> bool:
-    return min(out.strides) >= 0 and out.row_bytes < 2**31 - 4096
+    return min(out.strides) >= 0 and out.row_bytes < _MOST_TMA_BYTES

@@ -1,0 +1,95 @@
+// The pipeline for every chip since Ampere: cp.async fills a ring of stages, and each plane multiplies its own
+// rectangle of the tile from registers. The block meets at one barrier a step, whatever the planes' roles.
+#pragma once
+#include "fragments.cuh"
+#include "planes.cuh"
+
+using Roles = PlaneFlowPartition<PARTITION, THRESHOLD>;
+using Multiplier = Choose<ON_TENSOR_CORES, TensorCores<Sum>, CudaCores<Sum>>;
+
+// One thread's share of an operand's copies. Eight threads cover a row; what lies past an edge arrives as zeros.
+template <int ROWS, int FIRST_STAGED_ROW, Flow FLOW, Flow OWN_FLOW> class Loader {
+  static constexpr int PASS_ROWS = 4 * (FLOW == Flow::MAIN_ONLY ? COMPUTE_PLANES : LOAD_PLANES);
+
+  const char* source;
+  i64 pass_stride;
+  int row, byte, rows_left;
+
+ public:
+  INLINE Loader(const Problem& problem, const Matrix& matrix, const Tile& tile, int first_row, int row_end, int plane) {
+    row = 4 * Roles::load_index(plane, FLOW) + lane_index() / 8;
+    byte = lane_index() % 8 * 16;
+    rows_left = row_end - first_row - row;
+    pass_stride = PASS_ROWS * matrix.row_stride;
+    source = matrix.start(problem.batch, tile.batch) + i64(first_row + row) * matrix.row_stride +
+             i64(tile.first_step) * STEP_BYTES + byte;
+  }
+
+  INLINE void load_step(u32 stage, int step_bytes) {
+    if constexpr (FLOW == OWN_FLOW) {
+      const int valid_bytes = clamp(step_bytes - byte, 0, 16);
+      const char* from = source;
+      UNROLL for (int pass = 0; pass < ROWS; pass += PASS_ROWS, from += pass_stride) {
+        const u32 to = shared_address(shared) + stage + staged(row + pass % 8, byte) + (FIRST_STAGED_ROW + pass / 8 * 8) * STEP_BYTES;
+        if (pass + PASS_ROWS <= ROWS || row + pass < ROWS) copy_async(to, from, pass < rows_left ? valid_bytes : 0);
+      }
+      source += STEP_BYTES;
+    }
+  }
+};
+
+INLINE u32 following(u32 stage) { return stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES; }
+
+// The life of a plane: a compute plane's flow is MAIN_ONLY, and a load plane's is LOAD_ONLY.
+template <Flow FLOW, class Finish> INLINE void run_plane(const Problem& problem, int plane, Finish finish) {
+  Schedule schedule(problem);
+  for (Tile tile; schedule.next(tile);) {
+    Loader<TILE_M, 0, A_FLOW, FLOW> a(problem, problem.a, tile, tile.row, tile.row_end, plane);
+    Loader<TILE_N, TILE_M, B_FLOW, FLOW> b(problem, problem.b, tile, tile.column, problem.n, plane);
+    const int last_step_bytes = smaller<i64>(problem.k_bytes - i64(tile.first_step + tile.steps - 1) * STEP_BYTES, STEP_BYTES);
+    int steps_to_load = tile.steps;
+    u32 filling = 0, reading = 0;
+
+    // Groups are committed even when empty, so that the number in flight is a constant.
+    const auto refill = [&] {
+      if (steps_to_load > 0) {
+        const int step_bytes = --steps_to_load == 0 ? last_step_bytes : STEP_BYTES;
+        a.load_step(filling, step_bytes);
+        b.load_step(filling, step_bytes);
+      }
+      commit_copies();
+      filling = following(filling);
+    };
+    const auto await_stage = [] {
+      await_copies<STAGES - 2>();
+      sync_block();
+    };
+    const auto await_next = [&] {
+      await_stage();
+      return reading = following(reading);
+    };
+
+    _Pragma("unroll 1") for (int i = 0; i < STAGES - 1; ++i) refill();
+    await_stage();
+
+    if constexpr (FLOW == Flow::MAIN_ONLY) {
+      const int index = Roles::compute_index(plane);
+      const int row = index % (TILE_M / PLANE_M) * PLANE_M, column = index / (TILE_M / PLANE_M) * PLANE_N;
+      Sums sums = {};
+      Multiplier multiplier(row, TILE_M + column);
+      _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step) multiplier.multiply(sums, reading, refill, await_next);
+      finish(sums, tile, tile.row + row, tile.column + column, index);
+    } else {
+      _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step) refill(), await_next();
+    }
+    sync_block();  // The next tile's copies overwrite the stages, which `finish` may have used.
+  }
+}
+
+// Gives each plane its role. After each tile, a compute plane calls `finish(sums, tile, row, column, index)`.
+template <class Finish> INLINE void run_block(const Problem& problem, Finish finish) {
+  const int plane = plane_index();
+  await_earlier_kernels();
+  if (Roles::is_compute_plane(plane)) run_plane<Flow::MAIN_ONLY>(problem, plane, finish);
+  else if constexpr (LOAD_PLANES > 0) run_plane<Flow::LOAD_ONLY>(problem, plane, finish);
+}

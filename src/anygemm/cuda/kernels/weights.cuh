@@ -1,0 +1,96 @@
+// Decodes 4-bit and 8-bit weights in registers, two at a time, to the 16-bit format M that a tensor core takes.
+// Conversion instructions are too slow for this, so a code's bits are placed in a float's and corrected by arithmetic.
+#pragma once
+#include "scales.cuh"
+
+template <class M> constexpr bool is_bfloat = M::exponent_bits == 8;
+
+INLINE constexpr u32 both_halves(u32 bits) { return bits * 0x10001; }
+template <class M> INLINE constexpr u32 powers_of_two(int exponent) { return both_halves((M::bias + exponent) << M::mantissa_bits); }
+
+template <class M> INLINE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  u32 result;
+  if constexpr (is_bfloat<M>) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+constexpr u32 SIGN_BITS = 0x80008000;
+template <class M> INLINE u32 multiply_pairs(u32 a, u32 b) { return multiply_add_pairs<M>(a, b, SIGN_BITS); }
+template <class M> INLINE u32 subtract_pairs(u32 a, u32 b) { return multiply_add_pairs<M>(b, powers_of_two<M>(0) | SIGN_BITS, a); }
+
+// (x & mask) ^ flip. The compiler would spend two instructions on two constants.
+INLINE u32 mask_and_flip(u32 x, u32 mask, u32 flip) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(x), "r"(mask), "r"(flip));
+  return result;
+}
+
+// The codes lie at the low end of each half of `x`; its other bits may be anything.
+template <class F, class M> INLINE u32 decode_pair(u32 x) {
+  constexpr u32 CODES = both_halves((1 << F::bits) - 1), TOP = both_halves(1 << (F::bits - 1));
+  constexpr u32 WHOLE = powers_of_two<M>(M::mantissa_bits);  // From here on, the mantissa counts whole numbers.
+  if constexpr (F::family != Family::FLOAT && F::bits <= M::mantissa_bits) {
+    constexpr u32 ORIGIN = WHOLE | (F::family == Family::SIGNED ? TOP : 0);
+    return subtract_pairs<M>(mask_and_flip(x, CODES, ORIGIN), ORIGIN);
+  } else if constexpr (F::family != Family::FLOAT) {
+    // Eight bits overflow bfloat16's mantissa. The top one doubles what is subtracted: 128 or 256.
+    const u32 low = mask_and_flip(x, CODES ^ TOP, WHOLE);
+    if constexpr (F::family == Family::SIGNED) return subtract_pairs<M>(low, mask_and_flip(x, TOP, WHOLE));
+    else return subtract_pairs<M>(low, (~x & TOP) * (WHOLE / TOP));
+  } else if constexpr (F::specials == Specials::IEEE) {
+    if constexpr (is_bfloat<M>) return encode_float_pair<M>(decode<F>(x & 0xFF), decode<F>(x >> 16 & 0xFF));
+    else return (x & CODES) << 8;
+  } else {
+    // Put the fields where M has them; one multiplication then corrects the bias, for subnormals too.
+    constexpr int FIELD_SHIFT = M::mantissa_bits - F::mantissa_bits, SIGN_SHIFT = 16 - F::bits;
+    u32 bits;
+    if constexpr (SIGN_SHIFT - FIELD_SHIFT >= F::bits) {
+      bits = (x & CODES) * (1 << FIELD_SHIFT | 1 << SIGN_SHIFT) & ((CODES ^ TOP) << FIELD_SHIFT | SIGN_BITS);
+    } else {
+      bits = (x & (CODES ^ TOP)) * (1 << FIELD_SHIFT) + (x & TOP) * (1 << SIGN_SHIFT);
+    }
+    if constexpr (F::specials == Specials::NAN_ONLY) bits |= ((x & (CODES ^ TOP)) + both_halves(1) & TOP) * 0xFF;
+    return multiply_pairs<M>(bits, powers_of_two<M>(M::bias - F::bias));
+  }
+}
+
+// One block's scale and zero point, ready for pairs. A weight is rounded to M once.
+template <class S, class M> struct PairScale {
+  using Reader = ScaleReader<S, float>;
+  using Scale = typename S::Scale;
+  static constexpr bool FITS = Scale::family == Family::FLOAT && Scale::mantissa_bits <= M::mantissa_bits &&
+                               Scale::exponent_bits <= M::exponent_bits;
+
+  u32 high, low, zero;
+
+  static INLINE PairScale of(typename Reader::Codes codes) {
+    const float scale = Reader::scale(codes), zero = Reader::zero(codes);
+    PairScale made = {encode_float_pair<M>(scale, scale), 0, encode_float_pair<M>(zero, zero)};
+    if constexpr (!FITS && is_bfloat<M>) {
+      // Two bfloat16 parts hold 16 bits of a scale. The first is cut, not rounded, so that it cannot overflow.
+      made.high = both_halves(__float_as_uint(scale) >> 16);
+      const float rest = scale - __uint_as_float(made.high << 16);
+      made.low = encode_float_pair<M>(rest, rest);
+    } else if constexpr (!FITS) {
+      made.high = __float_as_uint(scale);
+    }
+    return made;
+  }
+
+  INLINE PairScale of_lane(int lane) const {
+    PairScale found = {__shfl_sync(~0u, high, lane)};
+    if constexpr (!FITS && is_bfloat<M>) found.low = __shfl_sync(~0u, low, lane);
+    if constexpr (S::has_zero) found.zero = __shfl_sync(~0u, zero, lane);
+    return found;
+  }
+
+  INLINE u32 apply(u32 pair) const {
+    if constexpr (S::has_zero) pair = subtract_pairs<M>(pair, zero);
+    if constexpr (!S::has_scale) return pair;
+    else if constexpr (FITS) return multiply_pairs<M>(pair, high);
+    else if constexpr (is_bfloat<M>) return multiply_add_pairs<M>(pair, high, multiply_pairs<M>(pair, low));
+    // float16 has too little range to hold a scale in parts.
+    else return encode_float_pair<M>(decode_half(pair) * __uint_as_float(high), decode_half(pair >> 16) * __uint_as_float(high));
+  }
+};

@@ -1,0 +1,205 @@
+// The Hopper pipeline: persistent blocks, a ring of stages that TMA fills, and warpgroups that multiply from it.
+// Each warpgroup computes 64 rows of the tile. The blocks of a cluster each fetch a part of B for all of them.
+#pragma once
+#include "planes.cuh"
+#include "ring.cuh"
+#include "schedule.cuh"
+
+using Roles = PlaneFlowPartition<PARTITION, THRESHOLD>;
+
+struct Operands {
+  TensorMap a_map, b_map;
+  i64 a_bytes, b_bytes;  // Of one step. TMA is slow to fill in zeros, so a small matrix gets a smaller box.
+  Problem problem;
+};
+
+constexpr int A_BYTES = TILE_M * STEP_BYTES, MMAS_PER_STEP = STEP_BYTES / 32;
+
+// ---- Loading
+
+// One thread's walk over every step of every tile, for the operands of one flow.
+template <Flow FLOW> class Loader {
+  const Operands& operands;
+  Schedule schedule;
+  Ring ring;
+  Tile tile = {};
+  int a_matrix, b_matrix;
+
+  template <int ROWS, bool TRANSPOSED, int BLOCKS>
+  INLINE void load_operand(u32 destination, const TensorMap& map, int row, int matrix) const {
+    const int part = blockIdx.x % BLOCKS, step = tile.first_step;
+    if constexpr (TRANSPOSED) {
+      UNROLL for (int panel = 0; panel < ROWS / 64; ++panel) {
+        const int3 at = {2 * (row + 64 * panel), 64 * step + part * (64 / BLOCKS), matrix};
+        load_box<BLOCKS>(destination + panel * PANEL_BYTES + part * (PANEL_BYTES / BLOCKS), map, at, ring.full());
+      }
+    } else {
+      const int3 at = {step * STEP_BYTES, row + part * (ROWS / BLOCKS), matrix};
+      load_box<BLOCKS>(destination + part * (ROWS / BLOCKS * STEP_BYTES), map, at, ring.full());
+    }
+  }
+
+ public:
+  static constexpr bool HAS_WORK = A_FLOW == FLOW || B_FLOW == FLOW;
+
+  INLINE explicit Loader(const Operands& operands) : operands(operands), schedule(operands.problem) {}
+
+  INLINE bool load_step() {
+    const Problem& problem = operands.problem;
+    while (tile.steps == 0) {
+      if (!schedule.next(tile)) return false;
+      a_matrix = problem.a.offset(problem.batch, tile.batch);
+      b_matrix = problem.b.offset(problem.batch, tile.batch);
+    }
+    await_phase(ring.empty(), ring.parity ^ 1);
+    arrive_expecting(ring.full(), (A_FLOW == FLOW) * operands.a_bytes + (B_FLOW == FLOW) * operands.b_bytes);
+    if constexpr (A_FLOW == FLOW) load_operand<TILE_M, A_TRANSPOSED, 1>(ring.address(), operands.a_map, tile.row, a_matrix);
+    if constexpr (B_FLOW == FLOW) load_operand<TILE_N, B_TRANSPOSED, CLUSTER>(ring.address() + A_BYTES, operands.b_map, tile.column, b_matrix);
+    ring.advance();
+    ++tile.first_step, --tile.steps;
+    return true;
+  }
+};
+
+// ---- Multiplying
+
+// Block scales of fp8 operands, which multiply each step's sums. They are fetched a step ahead.
+class PromotionScales {
+  using AReader = ScaleReader<ABlockScaling, float>;
+  using BReader = ScaleReader<BBlockScaling, float>;
+  static constexpr int PARTS = TILE_N / MMA_N;
+
+  const Problem& problem;
+  const Tile& tile;
+  const int row;
+  AReader::Codes a[2];
+  BReader::Codes b[PARTS];
+
+ public:
+  float factors[PARTS][2];  // For each instruction's columns, and each of a lane's two rows.
+
+  INLINE PromotionScales(const Problem& problem, const Tile& tile, int row) : problem(problem), tile(tile), row(row) {
+    if (!tile.blank) fetch(0);
+  }
+
+  INLINE void fetch(int step) {
+    const int k = smaller<int>((tile.first_step + step) * STEP_BYTES, problem.k - 1);
+    const AReader a_reader(problem.a_scales, problem.batch, tile.batch);
+    const BReader b_reader(problem.b_scales, problem.batch, tile.batch);
+    UNROLL for (int i = 0; i < 2; ++i) a[i] = a_reader.load(smaller<int>(row + 8 * i, problem.m - 1), k);
+    UNROLL for (int j = 0; j < PARTS; ++j) b[j] = b_reader.load(smaller<int>(tile.column + j * MMA_N, problem.n - 1), k);
+  }
+
+  INLINE void begin(int step) {
+    UNROLL for (int j = 0; j < PARTS; ++j)
+      UNROLL for (int i = 0; i < 2; ++i) factors[j][i] = AReader::scale(a[i]) * BReader::scale(b[j]);
+    fetch(step + 1);
+  }
+};
+
+class Consumer {
+  static constexpr bool LOADS = Loader<Flow::MAIN_ONLY>::HAS_WORK;
+
+  const Problem& problem;
+  const int index;  // Among the compute planes.
+  Ring reading, releasing;
+  Loader<Flow::MAIN_ONLY> loader;
+
+  INLINE void load(int steps) {
+    if constexpr (LOADS) {
+      if (index == 0 && lane_index() == 0)
+        for (int i = 0; i < steps; ++i) loader.load_step();
+      __syncwarp();
+    }
+  }
+
+  INLINE void release() {
+    releasing.release();
+    load(1);
+  }
+
+  INLINE void start_mmas(Sum (&sums)[MMA_N / 2], int column, bool accumulate) const {
+    const u32 a = reading.address() + index / 4 * PANEL_BYTES, b = reading.address() + A_BYTES + column * STEP_BYTES;
+    pin(sums);
+    begin_mmas();
+    UNROLL for (int i = 0; i < MMAS_PER_STEP; ++i)
+      mma(sums, operand_descriptor<A_TRANSPOSED>(a, i), operand_descriptor<B_TRANSPOSED>(b, i), accumulate || i > 0);
+    commit_mmas();
+  }
+
+ public:
+  INLINE Consumer(const Operands& operands, int index) : problem(operands.problem), index(index), loader(operands) { load(STAGES); }
+
+  // `meanwhile` runs while the last MMAs do.
+  template <int COUNT, class Work> INLINE auto multiply(Sum (&sums)[COUNT], const Tile& tile, Work meanwhile) {
+    const int steps = tile.steps;
+    if constexpr (PROMOTES) {
+      // The fp8 unit keeps about 14 bits, so each step is summed apart. The other warpgroup's MMAs hide the additions.
+      Sum part[MMA_N / 2];
+      PromotionScales scales(problem, tile, tile.row + 16 * index + lane_index() / 4);
+      for (int step = 0; step < steps; ++step, reading.advance()) {
+        await_phase(reading.full(), reading.parity);
+        UNROLL for (int column = 0; column < TILE_N; column += MMA_N) {
+          start_mmas(part, column, false);
+          if (column == 0) scales.begin(step);
+          await_mmas<0>();
+          pin(part);
+          if (column + MMA_N == TILE_N) release();
+          UNROLL for (int i = 0; i < MMA_N / 2; ++i) sums[column / 2 + i] += part[i] * scales.factors[column / MMA_N][i / 2 % 2];
+        }
+      }
+      return meanwhile();
+    } else {
+      // One step stays in flight, so a stage is released a step late.
+      for (int step = 0; step < steps; ++step, reading.advance()) {
+        await_phase(reading.full(), reading.parity);
+        start_mmas(sums, 0, true);
+        await_mmas<1>();
+        if (step > 0) release();
+      }
+      const auto result = meanwhile();
+      await_mmas<0>();
+      pin(sums);
+      if (steps > 0) release();
+      return result;
+    }
+  }
+
+  // For a warpgroup whose rows all lie past the edge: it leaves the tensor cores to the other.
+  INLINE void skip(int steps) {
+    for (int step = 0; step < steps; ++step, reading.advance()) {
+      await_phase(reading.full(), reading.parity);
+      __syncwarp();
+      release();
+    }
+  }
+};
+
+// ---- The block
+
+// Gives each plane its role. A compute plane calls `compute` with its index, which drives a `Consumer`.
+template <class Compute> INLINE void run_block(const Operands& operands, Compute compute) {
+  const int plane = plane_index();
+  const bool is_leader = Roles::elect_load_leader(plane, lane_index());
+  if (is_leader) {
+    prefetch_map(operands.a_map);
+    prefetch_map(operands.b_map);
+    Ring::init(A_FLOW == B_FLOW ? 1 : 2);
+  }
+  __syncthreads();
+  if constexpr (CLUSTER > 1) sync_cluster();
+  await_earlier_kernels();
+
+  if (Roles::is_load_plane(plane)) {
+    if constexpr (TRADES_REGISTERS) shrink_registers<40>();
+    if constexpr (Loader<Flow::LOAD_ONLY>::HAS_WORK)
+      if (is_leader)
+        for (Loader<Flow::LOAD_ONLY> loader(operands); loader.load_step();) {}
+  } else {
+    if constexpr (TRADES_REGISTERS) grow_registers<232>();
+    compute(Roles::compute_index(plane));
+  }
+
+  // A block's barriers must outlive its peer's last signal.
+  if constexpr (CLUSTER > 1) sync_cluster();
+}
