@@ -1,0 +1,35 @@
+"""Writing so that a failure or an interruption leaves nothing half-written."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from anygemm.errors import InvalidProblem
+
+
+def check_destination(path: Path) -> None:
+    """Refuse a path where no file can be written, before any work is done."""
+    if not path.parent.is_dir():
+        raise InvalidProblem(f"cannot write {path}: there is no folder {path.parent}")
+    if path.exists() and not path.is_file():
+        raise InvalidProblem(f"cannot write {path}: it is not a regular file")
+
+
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    """Have `write` make a temporary file or folder, which then takes the place of `path`, or of what it links to."""
+    destination = path.resolve()
+    try:
+        # A file in a temporary folder gets the usual permissions; a temporary file would be private.
+        with tempfile.TemporaryDirectory(prefix=".anygemm-", dir=destination.parent) as folder:
+            temporary = Path(folder, destination.name)
+            write(temporary)
+            if temporary.is_file():
+                with temporary.open("r+b") as file:  # After a power cut, the name must not lead to unwritten blocks.
+                    os.fsync(file)
+            if destination.exists():
+                shutil.copymode(destination, temporary)
+            os.replace(temporary, destination)
+    except OSError as error:
+        raise InvalidProblem(f"cannot write {path}: {error.strerror or error}") from error
