@@ -47,6 +47,12 @@ def test_blas_in_pieces(rng, pair, layout):
         assert check(rng, *pair, 261, 275, 37, epilogue=epilogue, **options).sku.architecture == "blas"
 
 
+@pytest.mark.parametrize("layout", ["padded", "padded_column"])
+def test_blas_writes_groups_in_place(rng, layout):
+    plan = check(rng, "float32", "float32", 200, 140, 150, groups=(70, 0, 3, 90), out_layout=layout)
+    assert (plan.sku.architecture, plan.sku.passes) == ("blas", ())
+
+
 def test_blas_uses_its_own_formats_in_place(rng):
     plan = check(rng, "float32", "tf32", 130, 140, 150, batch=(2,), b_batch=(2, 1))
     assert (plan.sku.architecture, plan.sku.passes, plan.workspace_size) == ("blas", (), 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -76,6 +77,10 @@ class BlasRoute:
         """Fix the strides."""
         descriptor = self._descriptor
         k, total = descriptor.k, descriptor.sum_format
+        products = math.prod(geometry.out.shape) * k
+        if not self.summary.passes and not descriptor.grouped and products <= _PIECE_PRODUCTS:
+            return lambda whole_batch: _in_one_call(geometry)
+
         number = native.Number[total]
         read_a = _reader(geometry.a, descriptor, self._decodes_a)
         read_b = _reader(geometry.b, descriptor, self._decodes_b)
@@ -105,6 +110,17 @@ class BlasRoute:
             return run
 
         return prepare
+
+
+def _in_one_call(geometry: Geometry) -> Runner:
+    """Lets NumPy loop over the batch, which it does far faster than Python."""
+
+    def run(pointers: Pointers, alpha: complex, beta: complex, stream: int) -> None:
+        a, b, out = map(codec.slots_at, (geometry.a, geometry.b, geometry.out), pointers)
+        with np.errstate(all="ignore"):
+            np.matmul(a, b, out=out)
+
+    return run
 
 
 def _reader(storage: Storage, descriptor: GemmDescriptor, decodes: bool) -> Callable[[int, _Block, int], NDArray[Any]]:
