@@ -31,7 +31,8 @@ def matmul(
     """`activation(alpha * (a @ b) + beta * c + bias)`, for any two formats, with the shapes of `numpy.matmul`.
 
     Args:
-        a: `[..., M, K]` or `[K]`: an array of NumPy, torch, CuPy, JAX or any DLPack producer, or a `Tensor`.
+        a: `[..., M, K]` or `[K]`: an array of NumPy, torch, CuPy, JAX or any DLPack producer, a `Tensor`,
+            which may have scales, or a prepared weight.
         b: `[..., K, N]` or `[K]`. Batch axes broadcast.
         alpha: Multiplies the sum.
         beta: Multiplies `c`; 1 by default. With 0, `c` is not read.

@@ -7,13 +7,14 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from anygemm.arrays.library import Buffer
-from anygemm.arrays.tensor import adopt
+from anygemm.arrays.tensor import adopt, adopt_operand
 from anygemm.checks import adopt_offsets
 from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.layout import Layout
 from anygemm.errors import BufferTooSmall, InvalidProblem
 from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
+from anygemm.scaled import with_scale_buffers
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -22,7 +23,8 @@ class GemmArgs:
 
     Arrays have the shapes that `matmul` takes. A leading dimension (`ldd` is that of `out`) makes its array a flat
     buffer instead, as in BLAS: rows, or columns in a "column" layout, start that many slots apart, and the matrices
-    of a batch follow each other. A slot is an element, or a byte for a packed format.
+    of a batch follow each other. A slot is an element, or a byte for a packed format. An operand with scales is a
+    Tensor of the full shape, or a prepared weight.
     """
 
     a: Any
@@ -64,9 +66,11 @@ def adopt_args(args: GemmArgs, descriptor: GemmDescriptor) -> dict[str, Buffer]:
     for name, leading_name, format, layout, shape in matrices:
         if format is None or layout is None:
             continue
-        buffer = adopt(getattr(args, name), name)
+        buffer = (adopt_operand if name in ("a", "b") else adopt)(getattr(args, name), name)
         storage = buffer.storage
         if (leading := getattr(args, leading_name)) is not None:
+            if buffer.scales:
+                raise InvalidProblem(f"{leading_name} is {leading}, but {name} has scales and a shape; leave it out")
             matrix = _strided(format, layout, shape, leading, leading_name)
             _check_flat_buffer(storage, matrix, name, f"{leading_name}={leading}")
             storage = matrix
@@ -77,7 +81,7 @@ def adopt_args(args: GemmArgs, descriptor: GemmDescriptor) -> dict[str, Buffer]:
         buffers["bias"] = adopt(args.bias, "bias")
     if args.offsets is not None:
         buffers["offsets"] = adopt_offsets(args.offsets)
-    return buffers
+    return with_scale_buffers(buffers)
 
 
 def contiguous_bytes(storage: Storage, name: str) -> int:

@@ -10,22 +10,24 @@ from typing import Any, NamedTuple
 from anygemm import staging
 from anygemm.arrays.library import HOST, Buffer
 from anygemm.arrays.numpy_arrays import NUMPY
-from anygemm.arrays.overlap import OverlapGuard
 from anygemm.arrays.registry import SIGNERS
 from anygemm.arrays.results import Result, result_storage, scratch_allocator
-from anygemm.arrays.tensor import adopt, array_of
+from anygemm.arrays.tensor import adopt, adopt_operand, array_of
+from anygemm.binding import guard_of, pointers_of, product_of
 from anygemm.checks import adopt_offsets, check_offsets, check_writable, scalar
 from anygemm.contract.descriptor import Activation, BitOp, Epilogue
 from anygemm.contract.products import default_result
-from anygemm.contract.program import Geometry, Runner
+from anygemm.contract.program import Geometry, Pointers, Runner
 from anygemm.devices import choose_device, common_device, ordered
 from anygemm.errors import InvalidProblem, Unsupported
 from anygemm.formats.table import Format
-from anygemm.planning import GemmPlan, plan_arrays, pointers_of, select_plan, storages_of
+from anygemm.planning import GemmPlan, plan_arrays, select_plan
+from anygemm.scaled import with_scale_buffers
 from anygemm.shapes import result_shape
 
 _MAX_CALLS = 4096
 _ABSENT = (None, 0)
+_NO_SCALES = (0, 0, 0, 0)
 
 
 class Options(NamedTuple):
@@ -58,23 +60,25 @@ class Call:
             activation=options.activation,
         )
         shape = result_shape(a.storage, b.storage, offsets.storage if offsets else None)
-        format = _result_format(a, b, out, epilogue, options.out_format)
+        format = _result_format(a, b, out, epilogue, options)
         self.out_storage = out.storage if out else result_storage(format, shape)
-        given, pointers = storages_of(buffers)._replace(out=self.out_storage), pointers_of(buffers)
+        given, pointers = product_of(buffers), pointers_of(buffers)
+        given = given._replace(geometry=given.geometry._replace(out=self.out_storage))
+        self.a_is_scaled, self.b_is_scaled = a.scales is not None, b.scales is not None
+        self.is_scaled = self.a_is_scaled or self.b_is_scaled
         self.result = None if out else Result(library, self.out_storage, self.home)
         self.guard = None
         if out:
             check_writable(out, "out")
             self.out_library = out.library
-            resident = given._replace(offsets=None) if offsets and offsets.device != self.home else given
-            self.guard = OverlapGuard(resident._asdict())
+            self.guard = guard_of(buffers)
 
         # The plan is for the arrays that the kernels see, which are fresh copies of those not on their device.
         if self.device != self.home and self.home == HOST:
-            given = Geometry._make(storage and staging.compact(storage) for storage in given)
+            given = staging.compact_product(given)
             pointers = (0,) * len(pointers)
         elif self.host_offsets and self.home != HOST:
-            given = given._replace(offsets=staging.compact(self.host_offsets))
+            given = given._replace(geometry=given.geometry._replace(offsets=staging.compact(self.host_offsets)))
         self.plan, self._bind = plan_arrays(given, pointers, epilogue, options.bit_op, self.device, options.preference)
 
         self.rows = a.storage.shape[0]
@@ -119,17 +123,17 @@ class Call:
     def _run_in_place(
         self, runner: Runner, buffers: Mapping[str, Buffer], array: Any, out_pointer: int, alpha: complex, beta: complex
     ) -> None:
-        a, b, _, c, bias, offsets = pointers_of(buffers)
         workspace, workspace_pointer = self.scratch() if self.scratch else _ABSENT
+        others = {"out": out_pointer, "workspace": workspace_pointer}
         resident = [buffer for buffer in buffers.values() if buffer.device == self.home]
         with ordered(resident, buffers[self.lead]) as (stream, held):
             held += [array, workspace]
             if self.host_offsets and self.home != HOST:
                 size = staging.compact(self.host_offsets).extent[1]
-                uploaded, offsets = scratch_allocator(self.library, max(size, 1), self.home)()
+                uploaded, others["offsets"] = scratch_allocator(self.library, max(size, 1), self.home)()
                 held.append(uploaded)
-                staging.upload(buffers["offsets"], self.home, offsets, stream)
-            runner((a, b, out_pointer, c, bias, offsets, workspace_pointer), alpha, beta, stream)
+                staging.upload(buffers["offsets"], self.home, others["offsets"], stream)
+            runner(pointers_of(buffers, others), alpha, beta, stream)
 
     def _run_on_copies(
         self, runner: Runner, buffers: Mapping[str, Buffer], out_pointer: int, alpha: complex, beta: complex
@@ -141,15 +145,18 @@ class Call:
                 copies["out"] = stage.copy(buffers["out"])  # Its last slots may hold bits that are not the result's.
             else:
                 copies["out"] = stage.reserve(staging.compact(storage).extent[1])
-            pointers = (*(copies.get(name, 0) for name in Geometry._fields), stage.reserve(self.plan.workspace_size))
-            runner(pointers, alpha, beta, 0)
+            copies["workspace"] = stage.reserve(self.plan.workspace_size)
+            runner(pointers_of(buffers, copies), alpha, beta, 0)
             staging.download(device, copies["out"], storage, out_pointer)
 
 
-def _result_format(a: Buffer, b: Buffer, out: Buffer | None, epilogue: Epilogue, requested: Any) -> Format:
-    if requested is None:
-        return out.storage.format if out else default_result(a.storage.format, b.storage.format, bool(epilogue))
-    format = Format(requested)
+def _result_format(a: Buffer, b: Buffer, out: Buffer | None, epilogue: Epilogue, options: Options) -> Format:
+    if options.out_format is None:
+        if out:
+            return out.storage.format
+        signs, scaled = options.bit_op == "sign", bool(a.scales or b.scales)
+        return default_result(a.storage.format, b.storage.format, bool(epilogue), signs=signs, scaled=scaled)
+    format = Format(options.out_format)
     if out and out.storage.format is not format:
         raise InvalidProblem(
             f"out_format is {format}, but out is {out.storage.format}; leave it out, or pass ag.view(out, '{format}')"
@@ -195,7 +202,11 @@ def multiply(
     if result:
         out, out_pointer = result.allocate()
     _workspace, workspace_pointer = call.scratch() if call.scratch else _ABSENT
+    pointers: Pointers
     pointers = (a_pointer, b_pointer, out_pointer, c_pointer, bias_pointer, offsets_pointer, workspace_pointer)
+    if call.is_scaled:  # Signing has brought these up to date.
+        pointers += a._scales.pointers if call.a_is_scaled else _NO_SCALES
+        pointers += b._scales.pointers if call.b_is_scaled else _NO_SCALES
     if call.guard:
         call.guard.check(pointers)
         call.out_library.note_write(array_of(out))
@@ -219,11 +230,11 @@ def _multiply_any(arrays: tuple[Any, ...], alpha: Any, beta: Any, options: Optio
 def _prepare(
     arrays: tuple[Any, ...], alpha: Any, beta: Any, options: Options
 ) -> tuple[Call, dict[str, Buffer], complex, complex]:
-    buffers = {
-        name: adopt_offsets(value) if name == "offsets" else adopt(value, name)
-        for name, value in zip(Geometry._fields, arrays, strict=True)
-        if value is not None or name in ("a", "b")
-    }
+    buffers = {"a": adopt_operand(arrays[0], "a"), "b": adopt_operand(arrays[1], "b")}
+    for name, value in zip(Geometry._fields[2:], arrays[2:], strict=True):
+        if value is not None:
+            buffers[name] = adopt_offsets(value) if name == "offsets" else adopt(value, name)
+    buffers = with_scale_buffers(buffers)
     key = (tuple((name, buffer.signature) for name, buffer in buffers.items()), alpha is None, options)
     try:
         call = _calls.get(key)

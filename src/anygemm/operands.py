@@ -15,13 +15,14 @@ from anygemm.arrays.registry import library_of
 from anygemm.arrays.results import Result, result_storage
 from anygemm.arrays.scales import values_of
 from anygemm.arrays.tensor import Opaque, Tensor, adopt_operand, describe
+from anygemm.contract.descriptor import simplest_scaling
 from anygemm.devices import ordered
 from anygemm.errors import BufferTooSmall, InvalidProblem
 from anygemm.formats import codec
 from anygemm.formats.storage import BitOrder, Storage
 from anygemm.formats.table import Format
 from anygemm.scale_arguments import scale_arrays
-from anygemm.scaled import scale_pointers, scaled_of
+from anygemm.scaled import scaled_of
 from anygemm.shapes import with_rank
 
 # sentence-transformers' names for bits packed highest first, and the type of their bytes.
@@ -143,8 +144,8 @@ def _convert_on_gpu(source: Buffer, destination: Storage, pointer: int, stream: 
     origin, destination = with_rank(source.storage, 2), with_rank(destination, 2)
     scaled = scaled_of(source)
     assert scaled is not None
-    scaling, scales = scaled.simplest(origin.shape)
-    given = (scaling, scales, scale_pointers(source))
+    pointers = tuple(part.pointer if part else 0 for part in source.scales.parts)
+    given = (simplest_scaling(scaled.scaling, origin.shape), scaled.scales, pointers)
     cuda.convert(origin, source.pointer, destination, pointer, source.device, stream, scaled=given)
 
 

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from anygemm.arguments import GemmArgs, adopt_args, contiguous_bytes
 from anygemm.arrays.library import HOST, Buffer, device_name
 from anygemm.arrays.overlap import OverlapGuard, overlaps
 from anygemm.arrays.tensor import adopt
+from anygemm.binding import bind, describe, guard_of, in_run_order, layouts_of, pointers_of, product_of
 from anygemm.checks import check_offsets, check_writable, scalar
-from anygemm.contract.descriptor import BitOp, Epilogue, GemmDescriptor
-from anygemm.contract.layout import Layout, Order
+from anygemm.contract.descriptor import BitOp, Epilogue, GemmDescriptor, simplest_scaling
+from anygemm.contract.layout import Order
 from anygemm.contract.precision import PrecisionGuarantee
 from anygemm.contract.preference import Preference
 from anygemm.contract.program import WORKSPACE_ALIGNMENT, Geometry, Pointers, Program, Runner
 from anygemm.contract.sku import KernelSku
 from anygemm.devices import Device, ordered, parse_device, require_gpu, stream_handle
 from anygemm.errors import Error, InvalidProblem, Unsupported, WorkspaceTooSmall
-from anygemm.shapes import arrange, one_group, simplifications, swaps_operands
+from anygemm.shapes import Product, arrange, simplifications, swaps_operands
 
 _MAX_PLANS = 1024
 _MAX_BINDINGS = 64  # For each plan.
@@ -99,13 +100,11 @@ class GemmPlan:
         buffers, binding, alpha, beta = self._check(args)
         if stream is not None and self._device == HOST:
             raise InvalidProblem(f"stream is {stream!r}, but the plan is for the CPU; leave it out")
-        used, workspace_pointer = list(buffers.values()), 0
         if self.workspace_size:
-            used.append(self._adopt_workspace(workspace, buffers))
-            workspace_pointer = used[-1].pointer
+            buffers["workspace"] = self._adopt_workspace(workspace, buffers)
         runner, out = binding.runner(), buffers["out"]
-        with ordered(used, out, None if stream is None else stream_handle(stream)) as (handle, _):
-            runner((*pointers_of(buffers), workspace_pointer), alpha, beta, handle)
+        with ordered(list(buffers.values()), out, None if stream is None else stream_handle(stream)) as (handle, _):
+            runner(pointers_of(buffers), alpha, beta, handle)
         if out.is_copy:
             out.library.copy_back(out)
         out.library.note_write(out.array)
@@ -113,15 +112,17 @@ class GemmPlan:
     def _product(self) -> str:
         d = self._descriptor
         batch = "".join(f"{size} x " for size in d.batch)
-        a = f"{d.a_format}[{'' if d.grouped else batch}{d.m} x {d.k}]"
+        a_format = f"scaled {d.a_format}" if d.a_scaling else d.a_format
+        b_format = f"scaled {d.b_format}" if d.b_scaling else d.b_format
+        a = f"{a_format}[{'' if d.grouped else batch}{d.m} x {d.k}]"
         steps = "".join(f", {step}" for step in (d.bit_op, "grouped" if d.grouped else None, *d.epilogue.steps) if step)
-        return f"{a} @ {d.b_format}[{batch}{d.k} x {d.n}] -> {d.out_format}{steps}"
+        return f"{a} @ {b_format}[{batch}{d.k} x {d.n}] -> {d.out_format}{steps}"
 
     def _check(self, args: GemmArgs) -> tuple[dict[str, Buffer], _Binding, complex, complex]:
         if isinstance(self._device, str):
             raise Unsupported(f"this plan is for the chip {self._device!r}, not a device; select with 'cuda' to run")
         buffers = adopt_args(args, self._descriptor)
-        signature = tuple(buffer.signature for buffer in buffers.values())
+        signature = tuple((name, buffer.signature) for name, buffer in buffers.items())
         if (binding := self._bindings.get(signature)) is None:
             binding = self._match(buffers)
             if len(self._bindings) >= _MAX_BINDINGS:
@@ -140,33 +141,41 @@ class GemmPlan:
                 where = device_name(buffer.device)
                 raise InvalidProblem(f"{name} is on {where}, but the plan is for {self.device}; move it there")
         check_writable(buffers["out"], "out")
-        given, d = storages_of(buffers), self._descriptor
-        forms = simplifications(arrange(given))
+        whole, d = product_of(buffers), self._descriptor
+        given, forms = whole.geometry, simplifications(arrange(whole))
         wanted = ((*d.batch, d.m, d.k), (*d.batch, d.k, d.n))
-        if (geometry := next((form for form in forms if (form.a.shape, form.b.shape) == wanted), None)) is None:
+        product = next((form for form in forms if (form.geometry.a.shape, form.geometry.b.shape) == wanted), None)
+        if product is None:
             shapes = f"a has shape {given.a.shape} and b has shape {given.b.shape}"
             raise InvalidProblem(f"{shapes}, but the plan is for {self._product()}; select a plan for these shapes")
         formats = (d.a_format, d.b_format, d.out_format, d.epilogue.c_format, d.epilogue.bias_format)
-        for name, storage, format in zip(Geometry._fields, geometry, formats, strict=False):
+        for name, storage, format in zip(Geometry._fields, product.geometry, formats, strict=False):
             if storage and storage.format is not format:
                 remedy = f"use ag.cast({name}, '{format}'), or ag.view if it holds those bits"
                 raise InvalidProblem(f"{name} is {storage.format}, but the plan takes {format}; {remedy}")
+        operands = zip("ab", product[1:], (d.a_scaling, d.b_scaling), wanted, (-1, -2), strict=True)
+        for name, scaled, planned, shape, k_axis in operands:
+            if (found := scaled and simplest_scaling(scaled.scaling, shape, k_axis)) != planned:
+                raise InvalidProblem(
+                    f"{name} has {found or 'no scales'}, but the plan takes {planned or 'no scales'}; "
+                    f"select one with that {name}_scaling, or use ag.plan on the arrays"
+                )
         swapped = swaps_operands(given)
-        program = self._program_for(geometry, _in_run_order(pointers_of(buffers), swapped))
-        return _Binding(OverlapGuard(given._asdict()), functools.cache(lambda: bind(program, geometry, swapped)))
+        program = self._program_for(product, in_run_order(pointers_of(buffers), swapped))
+        return _Binding(guard_of(buffers), functools.cache(lambda: bind(program, product, swapped)))
 
-    def _program_for(self, geometry: Geometry, pointers: Pointers) -> Program:
+    def _program_for(self, product: Product, pointers: Pointers) -> Program:
         """The plan's program, provided that it can read these layouts."""
         d = self._descriptor
         planned = (d.a_layout, d.b_layout, d.out_layout, d.c_layout)
         orders = [layout.order if layout else "row" for layout in planned]
-        found = _layouts(geometry, pointers, orders)
-        for name, storage, layout, actual in zip(Geometry._fields, geometry, planned, found, strict=False):
+        found = layouts_of(product, pointers, orders)
+        for name, storage, layout, actual in zip(Geometry._fields, product.geometry, planned, found, strict=False):
             if not (storage and layout and actual) or 0 in storage.shape or layout.admits(actual):
                 continue
             # A layout that the same kernels serve with no more scratch memory is as good as the planned one.
             try:
-                descriptor = describe(geometry, pointers, d.epilogue, d.bit_op, orders)
+                descriptor = describe(product, pointers, d.epilogue, d.bit_op, orders)
                 other = select_plan(descriptor, self._device, self._preference)
                 if other.sku == self.sku and other.workspace_size <= self.workspace_size:
                     return other._program
@@ -234,72 +243,13 @@ def select_plan(descriptor: GemmDescriptor, device: Device, preference: Preferen
     return GemmPlan(descriptor, device, preference, program)
 
 
-def storages_of(buffers: Mapping[str, Buffer]) -> Geometry:
-    """The arguments' storages, in the shapes that the caller gave them."""
-    return Geometry._make(buffers[name].storage if name in buffers else None for name in Geometry._fields)
-
-
-def pointers_of(buffers: Mapping[str, Buffer]) -> Pointers:
-    """The arguments' addresses, with 0 for those that are absent."""
-    return tuple(buffers[name].pointer if name in buffers else 0 for name in Geometry._fields)
-
-
-def describe(
-    geometry: Geometry, pointers: Pointers, epilogue: Epilogue, bit_op: BitOp | None, orders: Sequence[Order]
-) -> GemmDescriptor:
-    """The descriptor of arranged arrays. `orders` settles those of a, b, out and c where they are vectors."""
-    *batch, m, k = geometry.a.shape
-    a_layout, b_layout, out_layout, c_layout = _layouts(geometry, pointers, orders)
-    assert a_layout and b_layout and out_layout  # noqa: PT018
-    return GemmDescriptor(
-        m,
-        geometry.b.shape[-1],
-        k,
-        geometry.a.format,
-        geometry.b.format,
-        out_format=geometry.out.format,
-        a_layout=a_layout,
-        b_layout=b_layout,
-        c_layout=c_layout,
-        out_layout=out_layout,
-        batch=tuple(batch),
-        grouped=geometry.offsets is not None,
-        epilogue=epilogue,
-        bit_op=bit_op,
-    )
-
-
 def plan_arrays(
-    given: Geometry, pointers: Pointers, epilogue: Epilogue, bit_op: BitOp | None, device: Device, preference: object
+    given: Product, pointers: Pointers, epilogue: Epilogue, bit_op: BitOp | None, device: Device, preference: object
 ) -> tuple[GemmPlan, Callable[[], Runner]]:
     """The plan for arrays as a caller gave them, and a function that binds it to them and returns the runner."""
-    *_, geometry = simplifications(arrange(given))
-    swapped = swaps_operands(given)
+    *_, product = simplifications(arrange(given))
+    swapped = swaps_operands(given.geometry)
     k_major: tuple[Order, ...] = ("row", "column", "row", "row")
-    descriptor = describe(geometry, _in_run_order(pointers, swapped), epilogue, bit_op, k_major)
+    descriptor = describe(product, in_run_order(pointers, swapped), epilogue, bit_op, k_major)
     plan = select_plan(descriptor, device, resolve_preference(preference))
-    return plan, functools.partial(bind, plan._program, geometry, swapped)
-
-
-def bind(program: Program, geometry: Geometry, swapped: bool) -> Runner:
-    """A runner that takes pointers in the caller's order."""
-    if 0 in geometry.out.shape:
-        return lambda pointers, alpha, beta, stream: None
-    runner = program.bind(geometry)
-    if not swapped:
-        return runner
-    return lambda pointers, alpha, beta, stream: runner(_in_run_order(pointers, True), alpha, beta, stream)
-
-
-def _in_run_order(pointers: Pointers, swapped: bool) -> Pointers:
-    return (pointers[1], pointers[0], *pointers[2:]) if swapped else pointers
-
-
-def _layouts(geometry: Geometry, pointers: Pointers, orders: Sequence[Order]) -> list[Layout | None]:
-    """The layouts of a, b, out and c."""
-    layouts = []
-    for name, storage, pointer, order in zip(Geometry._fields, geometry, pointers, orders, strict=False):
-        if storage and geometry.offsets is not None and name != "b":
-            storage = one_group(storage)
-        layouts.append(storage and Layout.of(storage, pointer, order))
-    return layouts
+    return plan, functools.partial(bind, plan._program, product, swapped)

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from anygemm.contract.descriptor import GemmDescriptor
+from anygemm.contract.scaling import Scaling
 from anygemm.formats.table import Format
 
 Values = NDArray[Any]
@@ -43,7 +44,10 @@ def matmul(
     bias: ArrayLike | None = None,
     offsets: ArrayLike | None = None,
 ) -> Result:
-    """The product of `[..., M, K]` and `[..., K, N]`, in the descriptor's formats. `offsets` makes it grouped."""
+    """The product of `[..., M, K]` and `[..., K, N]`, in the descriptor's formats. `offsets` makes it grouped.
+
+    A scaled operand is given as its values, which `apply_scales` makes.
+    """
     a, b = widen(a), widen(b)
     beta = 1 if beta is None else beta
     c = None if c is None or beta == 0 else widen(c)
@@ -63,6 +67,32 @@ def matmul(
             total = _sum(descriptor, a[rows], b[group])
             exact[rows], stepwise[rows] = _finish(descriptor, total, alpha, beta, group_c, group_bias)
         return Result(exact, stepwise)
+
+
+def apply_scales(
+    scaling: Scaling,
+    codes: ArrayLike,
+    *,
+    scale: ArrayLike = 1,
+    zero: ArrayLike = 0,
+    global_scale: ArrayLike = 1,
+    group_index: ArrayLike | None = None,
+) -> Values:
+    """The values of a stack of matrices of codes, in float64. Bits that stand for signs are given as -1 and 1."""
+    codes = widen(codes) * 1.0
+    *batch, rows, columns = codes.shape
+    down, across = (
+        widen(group_index)
+        if axis == scaling.group_axis and group_index is not None
+        else np.arange(codes.shape[axis]) // (codes.shape[axis] if scaling.block[axis] == -1 else scaling.block[axis])
+        for axis in (-2, -1)
+    )
+
+    def of_each_element(blocks: ArrayLike) -> Values:
+        return np.broadcast_to(widen(blocks), (*batch, *scaling.blocks(rows, columns)))[..., down[:, None], across]
+
+    with np.errstate(all="ignore"):
+        return np.asarray((codes - of_each_element(zero)) * of_each_element(scale) * widen(global_scale))
 
 
 def widen(values: ArrayLike) -> Values:
@@ -91,8 +121,8 @@ def convert(values: ArrayLike, format: Format) -> Values:
 
 def _sum(descriptor: GemmDescriptor, a: Values, b: Values) -> Values:
     if descriptor.bit_op == "sign":
-        a = 2 * a - 1 if descriptor.a_format is Format.bin else a
-        b = 2 * b - 1 if descriptor.b_format is Format.bin else b
+        a = 2 * a - 1 if descriptor.a_format is Format.bin and not descriptor.a_scaling else a
+        b = 2 * b - 1 if descriptor.b_format is Format.bin and not descriptor.b_scaling else b
     if descriptor.bit_op == "xor":
         return np.asarray(_integer_sum(a, 1 - b) + _integer_sum(1 - a, b))
     if descriptor.sum_format.is_integer:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from anygemm.arrays.library import Buffer
-from anygemm.contract.scaling import WHOLE_AXIS, Scales, Scaling
+from anygemm.contract.scaling import Scales, Scaling
 from anygemm.formats.storage import Storage
-
-NO_POINTERS = (0,) * len(Scales._fields)
 
 
 class Scaled(NamedTuple):
@@ -34,15 +32,9 @@ class Scaled(NamedTuple):
         scale, zero, global_scale = (storage and change(storage) for storage in self.scales[:3])
         return self._replace(scales=Scales(scale, zero, global_scale, self.scales.group_index))
 
-    def with_block(self, rows: int, columns: int) -> Scaled:
-        """The same arrays, for blocks of another size."""
-        return self._replace(scaling=dataclasses.replace(self.scaling, block=(rows, columns)))
-
-    def simplest(self, shape: tuple[int, ...], k_axis: int | None = None) -> Scaled:
-        """Call a block that covers its axis -1. One of a single row stays so, or kernels would depend on M."""
-        block = self.scaling.block
-        covers = [0 < shape[axis] <= block[axis] and (block[axis] > 1 or axis == k_axis) for axis in (-2, -1)]
-        return self.with_block(*(WHOLE_AXIS if whole else size for whole, size in zip(covers, block, strict=True)))
+    def with_row_block(self, rows: int) -> Scaled:
+        """The same arrays, for blocks of another height."""
+        return self._replace(scaling=dataclasses.replace(self.scaling, block=(rows, self.scaling.block[1])))
 
 
 def scaled_of(buffer: Buffer) -> Scaled | None:
@@ -62,6 +54,11 @@ def scaled_of(buffer: Buffer) -> Scaled | None:
     return Scaled(scaling, scales)
 
 
-def scale_pointers(buffer: Buffer) -> tuple[int, ...]:
-    """One address for each field of `Scales`, with 0 for an array that is absent."""
-    return tuple(part.pointer if part else 0 for part in buffer.scales.parts) if buffer.scales else NO_POINTERS
+def with_scale_buffers(buffers: Mapping[str, Buffer]) -> dict[str, Buffer]:
+    """The arguments, and the arrays of their scales under names such as "a.scale"."""
+    flat = dict(buffers)
+    for name, buffer in buffers.items():
+        for field, part in zip(Scales._fields, buffer.scales.parts if buffer.scales else (), strict=False):
+            if part:
+                flat[f"{name}.{field}"] = part
+    return flat

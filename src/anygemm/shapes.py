@@ -4,10 +4,21 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from anygemm.contract.program import Geometry
+from anygemm.contract.scaling import WHOLE_AXIS, Scales
 from anygemm.errors import InvalidProblem
 from anygemm.formats.storage import Storage
+from anygemm.scaled import Scaled
+
+
+class Product(NamedTuple):
+    """The strides of all the arrays of one call."""
+
+    geometry: Geometry
+    a_scaled: Scaled | None = None
+    b_scaled: Scaled | None = None
 
 
 def result_shape(a: Storage, b: Storage, offsets: Storage | None) -> tuple[int, ...]:
@@ -49,8 +60,9 @@ def swaps_operands(given: Geometry) -> bool:
     return len(given.b.shape) == 1 and given.out.packed_axis == -1
 
 
-def arrange(given: Geometry) -> Geometry:
+def arrange(product: Product) -> Product:
     """Check the arguments' shapes, and give every array the same batch axes and two matrix axes."""
+    given, a_scaled, b_scaled = product
     a, b, out, c, bias, offsets = given
     shape = result_shape(a, b, offsets)
     if out.shape != shape:
@@ -66,7 +78,8 @@ def arrange(given: Geometry) -> Geometry:
         out = out._replace(packed_axis=-1)  # One element lies in the lowest bits either way.
     c = c and as_matrix(_broadcast(c, shape, "c"))
     a = _insert_axis(a, -2) if a_is_vector else a
-    b = _insert_axis(b, -1) if b_is_vector else b
+    if b_is_vector:  # A vector's scales are those of a row.
+        b, b_scaled = _insert_axis(b, -1), b_scaled and b_scaled.mT
     batch, n = (out.shape[:-2] if offsets is None else offsets.shape), out.shape[-1]
     if bias is not None:
         allowed = [(n,)] if offsets is None else [(n,), (*batch, n)]
@@ -77,6 +90,7 @@ def arrange(given: Geometry) -> Geometry:
         bias = _insert_axis(bias, -2)
     if swaps_operands(given):
         a, b, out, c = b.mT, a.mT, out.mT, c and c.mT
+        a_scaled, b_scaled = b_scaled and b_scaled.mT, a_scaled and a_scaled.mT
         bias = bias and _broadcast(bias, (1, out.shape[-1]), "bias")
 
     def stack(storage: Storage, name: str) -> Storage:
@@ -84,38 +98,65 @@ def arrange(given: Geometry) -> Geometry:
             raise InvalidProblem(f"{name} is packed along a batch axis; repack it with ag.cast({name}, format)")
         return _broadcast(storage, batch + storage.shape[-2:], name)
 
-    return Geometry(
+    geometry = Geometry(
         stack(a, "a"), stack(b, "b"), stack(out, "out"), c and stack(c, "c"), bias and stack(bias, "bias"), offsets
     )
+    return Product(geometry, *(each and each.each(lambda part: stack(part, "scale")) for each in (a_scaled, b_scaled)))
 
 
-def simplifications(geometry: Geometry) -> Iterator[Geometry]:
-    """The same product with fewer and fewer batch axes, starting with `geometry` itself."""
-    yield geometry
-    if geometry.offsets is not None:
+def simplifications(product: Product) -> Iterator[Product]:
+    """The same product with fewer and fewer batch axes, starting with `product` itself."""
+    yield product
+    if product.geometry.offsets is not None:
         return
-    for axis in range(-len(geometry.out.shape), -2):
-        if geometry.out.shape[axis] == 1:
-            geometry = _each(geometry, _drop_axis, axis)
-            yield geometry
-    for axis in range(-len(geometry.out.shape), -3):
-        if all(_can_merge(storage, axis) for storage in geometry if storage):
-            geometry = _each(geometry, _merge, axis)
-            yield geometry
-    # Where every matrix meets the same b, they are the rows of one taller matrix.
-    while len(geometry.out.shape) > 2:
-        a, b, out, c, bias, _ = geometry
-        shared = b.strides[-3] == 0 and (bias is None or bias.strides[-3] == 0)
-        if not shared or not all(_can_merge(storage, -3) for storage in (a, out, c) if storage):
-            return
-        tall_c, shared_bias = c and _merge(c, -3), bias and _drop_axis(bias, -3)
-        geometry = Geometry(_merge(a, -3), _drop_axis(b, -3), _merge(out, -3), tall_c, shared_bias, None)
-        yield geometry
+    for axis in range(-len(product.geometry.out.shape), -2):
+        if product.geometry.out.shape[axis] == 1:
+            product = _each(product, _drop_axis, axis)
+            yield product
+    for axis in range(-len(product.geometry.out.shape), -3):
+        stacked = [*product.geometry, *(storage for scaled in product[1:] if scaled for storage in scaled.stacked)]
+        if all(_can_merge(storage, axis) for storage in stacked if storage):
+            product = _each(product, _merge, axis)
+            yield product
+    while len(product.geometry.out.shape) > 2 and (taller := _fold(product)):
+        product = taller
+        yield product
+
+
+def _fold(product: Product) -> Product | None:
+    """Where every matrix along the last batch axis meets the same b, they are the rows of one taller matrix."""
+    (a, b, out, c, bias, _), a_scaled, b_scaled = product
+    if any(storage.strides[-3] for storage in (b, bias, *(b_scaled.stacked if b_scaled else ())) if storage):
+        return None
+    if not all(_can_merge(storage, -3) for storage in (a, out, c) if storage):
+        return None
+    tall_scaled = a_scaled and _fold_scales(a_scaled, a.shape[-2])
+    if a_scaled and not tall_scaled:
+        return None
+    tall_c, shared_bias = c and _merge(c, -3), bias and _drop_axis(bias, -3)
+    geometry = Geometry(_merge(a, -3), _drop_axis(b, -3), _merge(out, -3), tall_c, shared_bias, None)
+    return Product(geometry, tall_scaled, b_scaled and b_scaled.each(one_group))
+
+
+def _fold_scales(scaled: Scaled, rows: int) -> Scaled | None:
+    """The scales of matrices of this many rows laid end to end, if their blocks stay regular."""
+    scale, zero, global_scale, group_index = scaled.scales
+    if scaled.scaling.group_axis == -2 or (global_scale and global_scale.strides[-3]):
+        return None
+    height, blocks = scaled.scaling.block[0], [storage for storage in (scale, zero) if storage]
+    if height != 1 and all(storage.shape[-2] == 1 and not storage.strides[-3] for storage in blocks):
+        return scaled.each(one_group).with_row_block(WHOLE_AXIS)
+    height = 1 if rows == 1 else height
+    if height == WHOLE_AXIS or rows % height or not all(_can_merge(storage, -3) for storage in blocks):
+        return None
+    scale, zero = scale and _merge(scale, -3), zero and _merge(zero, -3)
+    scales = Scales(scale, zero, global_scale and one_group(global_scale), group_index)
+    return scaled._replace(scales=scales).with_row_block(height)
 
 
 def with_rank(storage: Storage, rank: int) -> Storage:
     """Add leading axes of size 1, up to this many axes."""
-    added = rank - len(storage.shape)
+    added = max(rank - len(storage.shape), 0)
     return storage._replace(shape=(1,) * added + storage.shape, strides=(0,) * added + storage.strides)
 
 
@@ -124,8 +165,9 @@ def one_group(storage: Storage) -> Storage:
     return _drop_axis(storage, -3)
 
 
-def _each(geometry: Geometry, change: Callable[[Storage, int], Storage], axis: int) -> Geometry:
-    return Geometry._make(storage and change(storage, axis) for storage in geometry)
+def _each(product: Product, change: Callable[[Storage, int], Storage], axis: int) -> Product:
+    geometry = Geometry._make(storage and change(storage, axis) for storage in product.geometry)
+    return Product(geometry, *(scaled and scaled.each(lambda part: change(part, axis)) for scaled in product[1:]))
 
 
 def _insert_axis(storage: Storage, axis: int) -> Storage:

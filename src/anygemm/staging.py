@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from anygemm.arrays.library import Buffer
+from anygemm.contract.program import Geometry
+from anygemm.contract.scaling import Scales
 from anygemm.devices import gpu_memory
 from anygemm.formats.codec import slots_at
 from anygemm.formats.storage import Storage
+from anygemm.shapes import Product
 
 
 def compact(storage: Storage) -> Storage:
@@ -20,6 +23,15 @@ def compact(storage: Storage) -> Storage:
             strides[axis] = step
             step *= slots[axis]
     return storage._replace(strides=tuple(strides))
+
+
+def compact_product(product: Product) -> Product:
+    """The storages of the copies of all the arrays of a call."""
+    scaled = (
+        each and each._replace(scales=Scales._make(storage and compact(storage) for storage in each.scales))
+        for each in product[1:]
+    )
+    return Product(Geometry._make(storage and compact(storage) for storage in product.geometry), *scaled)
 
 
 def upload(buffer: Buffer, device: int, device_pointer: int, stream: int = 0) -> None:

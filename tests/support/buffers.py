@@ -75,6 +75,17 @@ class Guarded:
         with np.errstate(invalid="ignore"):  # Poison may be a signalling NaN.
             return reference.widen(codec.read(*self._locate(current)))
 
+    def with_scales(self, axis, **scales):
+        """The operand as a scaled Tensor. `axis` is that of its `group_index`, unless it has a packed one."""
+        data = self.operand.data if isinstance(self.operand, ag.Tensor) else self.operand
+        reading = {"shape": self.shape, "axis": self.packed_axis or axis, "bitorder": self._bitorder}
+        return ag.view(data, self.format, **reading, **scales)
+
+    @property
+    def packed_axis(self):
+        """The axis of the bit stream, if there is one."""
+        return self._packed_axis
+
     def changed_bytes(self):
         """The offsets from the first slot of the bytes that are not as they were."""
         return self._offsets(self._download() != self._initial)

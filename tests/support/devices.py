@@ -41,9 +41,9 @@ def steered(how, seed=0):
 
 
 def skip_unless_runnable(preference):
-    """Skip a test that asks for the Hopper pipeline on another chip."""
-    if preference and preference.pipeline == "wgmma" and _compute_capability() != "90":
-        pytest.skip(f"wgmma needs a Hopper GPU, not sm_{_compute_capability()}")
+    """Skip a test that asks for a Hopper pipeline on another chip."""
+    if preference and preference.pipeline in ("wgmma", "weight_only") and _compute_capability() != "90":
+        pytest.skip(f"{preference.pipeline} needs a Hopper GPU, not sm_{_compute_capability()}")
 
 
 def cuda_torch():

@@ -32,7 +32,7 @@ def pick(rng, choices):
     return choices[rng.integers(len(choices))]
 
 
-def draw_problem(rng, a_format, b_format, shape_class, *, device, preference=None, may_group=True):
+def draw_problem(rng, a_format, b_format, shape_class, *, device, preference=None, may_group=True, scaled=False):
     """A problem of these formats and one of `SHAPES`, with everything else left to chance."""
     rows, columns, stages = SHAPES[shape_class]
     stage = STAGE_BITS // max(Format(a_format).bits, Format(b_format).bits)
@@ -43,7 +43,7 @@ def draw_problem(rng, a_format, b_format, shape_class, *, device, preference=Non
     if shape_class == "empty":
         sizes[pick(rng, [0, 1, 2, 2])] = 0
 
-    options = _draw_layouts(rng) | _draw_arithmetic(rng, a_format, b_format)
+    options = _draw_layouts(rng) | _draw_arithmetic(rng, a_format, b_format, scaled)
     if shape_class == "many_tiles":
         options |= {"batch": (17, 18), "b_batch": pick(rng, [None, (18,), (17, 1)])}
     elif may_group and rng.random() < 0.15:
@@ -81,11 +81,11 @@ def _draw_layouts(rng):
     }
 
 
-def _draw_arithmetic(rng, a_format, b_format):
+def _draw_arithmetic(rng, a_format, b_format, scaled):
     is_complex = GemmDescriptor(0, 0, 0, a_format, b_format).sum_format.family == "complex"
     results = ["complex64", "complex128"] if is_complex else pick(rng, [COMMON_RESULTS, FORMATS])
     options = {"out_format": pick(rng, [None, pick(rng, results), pick(rng, results)])}
-    if a_format == b_format == "bin":
+    if a_format == b_format == "bin" and not scaled:
         return options | {"bit_op": pick(rng, [None, "xor", "and", "sign"])}
     if "bin" in (a_format, b_format):
         options["bit_op"] = pick(rng, [None, "and", "sign"])

@@ -77,8 +77,13 @@ class Problem:
             bias_format=self.bias_format if "bias" in self.epilogue else None,
             activation=next((step for step in self.epilogue if step in ACTIVATIONS), None),
         )
-        sizes_and_formats = self.m, self.n, self.k, self.a_format, self.b_format
-        return GemmDescriptor(*sizes_and_formats, out_format=self.out_format, epilogue=epilogue, bit_op=self.bit_op)
+        options = {"out_format": self.out_format, "epilogue": epilogue, "bit_op": self.bit_op}
+        return GemmDescriptor(self.m, self.n, self.k, self.a_format, self.b_format, **options, **self.scalings)
+
+    @property
+    def scalings(self):
+        """The descriptor's arguments for scales, which `scaled.ScaledProblem` has."""
+        return {}
 
 
 def check_product(rng, a_format, b_format, m, n, k, **options):
@@ -86,10 +91,10 @@ def check_product(rng, a_format, b_format, m, n, k, **options):
     return check(rng, Problem(a_format, b_format, m, n, k, **options))
 
 
-def check(rng, problem):
+def check(rng, problem, trial_type=None):
     """Check a problem once for each of its kinds of data, and return the plan that ran."""
     for data in problem.data:
-        trial = _Trial(rng, problem, data)
+        trial = (trial_type or Trial)(rng, problem, data)
         try:
             trial.run()
         except Exception as error:
@@ -148,7 +153,7 @@ def assert_everywhere(passed, claim, **arrays):
     raise AssertionError("\n".join(lines))
 
 
-class _Trial:
+class Trial:
     """One run of a problem: its values on the host, and the buffers that hold them on its device."""
 
     def __init__(self, rng, problem, data):

@@ -112,7 +112,9 @@ def block_counts(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, i
     return 1 if block[0] == -1 else -(-rows // block[0]), 1 if block[1] == -1 else -(-columns // block[1])
 
 
-def values_of(buffer: Buffer, destination: Format, read: Callable[[Buffer], NDArray[Any]] | None = None) -> Any:
+def values_of(
+    buffer: Buffer, destination: Format, read: Callable[[Buffer], NDArray[Any]] | None = None
+) -> NDArray[Any]:
     """An operand's values on their way to a format. `read` gets one array's, by default from host memory."""
     read = read or (lambda each: codec.read(each.storage, each.pointer))
     codes, scales = read(buffer), buffer.scales

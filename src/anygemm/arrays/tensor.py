@@ -171,6 +171,16 @@ class Tensor:
         destination = Format.float64 if dtype is not None and np.dtype(dtype) == np.float64 else Format.float32
         return np.asarray(values_of(adopt_operand(self, "tensor"), destination, to_host), dtype)
 
+    def _exact_values(self, signs: bool) -> NDArray[Any]:
+        """For error bounds: the values in float64 if there are scales, before which `signs` makes bits -1 and 1."""
+        buffer = describe(self, "tensor")
+
+        def read(each: Buffer) -> NDArray[Any]:
+            is_sign = each is buffer and signs and self.format is Format.bin and self._scales
+            return np.where(to_host(each), 1, -1) if is_sign else to_host(each)
+
+        return values_of(buffer, Format.float64, read)
+
     def __repr__(self) -> str:
         buffer = describe(self, "tensor")
         storage = buffer.storage
@@ -200,6 +210,9 @@ class Opaque:
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._scales = tensor, tensor._scales
+
+    def _exact_values(self, signs: bool) -> NDArray[Any]:
+        return self._tensor._exact_values(signs)
 
 
 def adopt(value: Any, name: str) -> Buffer:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from anygemm.contract.layout import Layout, Order
 from anygemm.contract.products import default_result, sum_format
-from anygemm.contract.scaling import Scaling
+from anygemm.contract.scaling import WHOLE_AXIS, Scaling
 from anygemm.errors import InvalidProblem
 from anygemm.formats.table import Format
 
@@ -50,6 +50,7 @@ class GemmDescriptor:
     A layout is a `Layout`, or "row" or "column" for a newly allocated matrix with no padding. With `grouped`,
     `batch` is `(groups,)`, `b` and `bias` have one entry for each group, and the `m` rows are shared among them.
     Defaults are resolved here: `out_format` is always a format, and `bit_op` is None only where bits count as 0 and 1.
+    A block of scales that covers its whole axis becomes -1.
     """
 
     m: int
@@ -94,6 +95,9 @@ class GemmDescriptor:
         if grouped and len(batch) != 1:
             raise InvalidProblem(f"batch is {batch}; a grouped product needs batch=(groups,)")
         a, b, epilogue = Format(a_format), Format(b_format), epilogue or Epilogue()
+        for name, scaling in (("a_scaling", a_scaling), ("b_scaling", b_scaling)):
+            if not isinstance(scaling, Scaling | None):
+                raise InvalidProblem(f"{name} is {scaling!r}; use ag.Scaling(...), or None")
         scaled = bool(a_scaling or b_scaling)
         default = default_result(a, b, bool(epilogue), signs=bit_op == "sign", scaled=scaled)
         out = default if out_format is None else Format(out_format)
@@ -121,8 +125,8 @@ class GemmDescriptor:
             "grouped": grouped,
             "epilogue": epilogue,
             "bit_op": _resolve_bit_op(bit_op, a, b, epilogue, scaled),
-            "a_scaling": a_scaling,
-            "b_scaling": b_scaling,
+            "a_scaling": a_scaling and simplest_scaling(a_scaling, (m, k), k_axis=-1),
+            "b_scaling": b_scaling and simplest_scaling(b_scaling, (k, n), k_axis=-2),
         }
         for name, value in fields.items():
             object.__setattr__(self, name, value)
@@ -145,6 +149,15 @@ class GemmDescriptor:
         return Format.float32 if self.sum_format.is_integer else self.sum_format
 
 
+def simplest_scaling(scaling: Scaling, shape: tuple[int, ...], k_axis: int | None = None) -> Scaling:
+    """Call a block that covers its axis -1. Except along K, a block of 1 stays so, or kernels would depend on M."""
+    rows, columns = (
+        WHOLE_AXIS if 0 < shape[axis] <= size and (size > 1 or axis == k_axis) else size
+        for axis, size in zip((-2, -1), scaling.block, strict=True)
+    )
+    return replace(scaling, block=(rows, columns))
+
+
 def _size(name: str, value: int) -> int:
     if not hasattr(value, "__index__") or value < 0:
         raise InvalidProblem(f"{name} is {value!r}; use a whole number, 0 or more")
@@ -163,7 +176,8 @@ def _resolve_bit_op(bit_op: BitOp | None, a: Format, b: Format, epilogue: Epilog
         raise InvalidProblem(f"bit_op is {bit_op!r}, but {a} x {b} has no bin operand; use ag.view or ag.cast for bits")
     if bit_op == "xor":
         raise InvalidProblem(
-            f"bit_op 'xor' needs two bin operands with no scales, and this is {a} x {b}; use 'and' (0, 1) or 'sign' (-1, 1)"
+            f"bit_op 'xor' needs two bin operands with no scales, and this is {a} x {b}; "
+            "use 'and' (0, 1) or 'sign' (-1, 1)"
         )
     return "sign" if bit_op == "sign" else None
 

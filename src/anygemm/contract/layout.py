@@ -43,13 +43,12 @@ class Layout:
         broadcast = tuple(axis for axis, step in enumerate(steps[:-2]) if step == 0)
         forwards = all(step is None or step >= 0 for step in steps)
         runs: list[tuple[Order, int]] = [("row", -1), ("column", -2)]
-        for order, axis in runs if prefer == "row" else reversed(runs):
+        order: Order = "strided"
+        for candidate, axis in runs if prefer == "row" else reversed(runs):
             contiguous = steps[axis] in (None, storage.slot_bytes) and storage.packed_axis in (None, axis)
             if contiguous and forwards and steps[-3 - axis] != 0:
-                steps[axis] = None
+                order, steps[axis] = candidate, None
                 break
-        else:
-            order = "strided"
         alignment = math.gcd(FULL_ALIGNMENT, pointer, *(step for step in steps if step))
         return cls(order, alignment, storage.packed_axis, storage.bitorder, broadcast)
 

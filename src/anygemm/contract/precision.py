@@ -18,6 +18,7 @@ Values = NDArray[Any]
 _FLOAT64_EPSILON = 2.0**-52
 _STEEPEST_ACTIVATION = 1.13  # gelu's greatest slope is 1.129, and silu's is 1.100.
 _ACTIVATION_ULPS = 4  # Of the argument, since 1 + erf(x) cancels where x is negative.
+_UNDERFLOW_STEPS = 16  # A scale that is rounded first has its error multiplied by the code.
 _TAIL_START, _TAIL_HEIGHT = -100, 1e-40  # Below the first, both activations are within the second of 0.
 
 
@@ -56,10 +57,11 @@ class PrecisionGuarantee:
         Takes the arguments of the product as anything that `numpy.asarray` reads, and computes on the host. The
         bound is 0 where the result is exact, and infinite where a step may overflow or meet a NaN. It leaves room
         for an "exact" result that was itself computed in float64. For a `bool` or `bin` result it is 1 where the
-        truth value is in doubt, and otherwise 0.
+        truth value is in doubt, and otherwise 0. A scaled operand is its Tensor, or an array of its values.
         """
         descriptor = self._descriptor
-        a, b, beta = np.asarray(a), np.asarray(b), 1 if beta is None else beta
+        signs, beta = descriptor.bit_op == "sign", 1 if beta is None else beta
+        a, b = _values(a, signs), _values(b, signs)
         c = None if c is None or beta == 0 else np.asarray(c)
         bias = None if bias is None else np.asarray(bias)
         if a.ndim == 0 or b.ndim == 0 or not a.shape[-1] == b.shape[-min(b.ndim, 2)] == descriptor.k:
@@ -110,8 +112,8 @@ class PrecisionGuarantee:
     def _sum(self, a: Values, b: Values) -> _Estimate:
         descriptor = self._descriptor
         if descriptor.bit_op == "sign":
-            a = np.where(a, 1, -1) if descriptor.a_format is Format.bin else a
-            b = np.where(b, 1, -1) if descriptor.b_format is Format.bin else b
+            a = np.where(a, 1, -1) if descriptor.a_format is Format.bin and not descriptor.a_scaling else a
+            b = np.where(b, 1, -1) if descriptor.b_format is Format.bin and not descriptor.b_scaling else b
         wide_a, wide_b = _widen(a), _widen(b)
         if descriptor.bit_op == "xor":
             return _Estimate.of(wide_a @ (1 - wide_b) + (1 - wide_a) @ wide_b)
@@ -134,7 +136,26 @@ class PrecisionGuarantee:
             subnormal_a, subnormal_b = ((x > 0) & (x < np.finfo(np.float32).tiny) for x in (size_a, size_b))
             if subnormal_a.any() or subnormal_b.any():
                 error = error + Format.tf32.smallest_step * (subnormal_a @ size_b + size_a @ subnormal_b)
+        if descriptor.scaled:
+            error = error + self._range_error(size_a, size_b)
         return _Estimate(np.asarray(wide_a @ wide_b), np.where(size + error > total.largest, np.inf, error))
+
+    def _range_error(self, size_a: Values, size_b: Values) -> Values:
+        """Unlike a code, a scaled value may lie outside the range of the format that it is rounded to."""
+        descriptor, total = self._descriptor, self._descriptor.sum_format
+        slack, beyond = [], []
+        scalings = (descriptor.a_scaling, descriptor.b_scaling)
+        for size, scaling, format in zip((size_a, size_b), scalings, self.math_precision, strict=True):
+            if format.is_integer or format.bits <= 8:  # The codes are multiplied, and their sums scaled.
+                format = total
+            floor = max(_UNDERFLOW_STEPS * format.smallest_step, 2.0 ** (1 - total.exponent_bias))
+            slack.append(np.full_like(size, floor if scaling else 0.0))
+            beyond.append((size * (1 + self._relative_sum_error) > format.largest) * float(bool(scaling)))
+        error = slack[0] @ (size_b + slack[1]) + size_a @ slack[1]
+        if beyond[0].any() or beyond[1].any():
+            overflows = beyond[0] @ np.ones_like(size_b) + np.ones_like(size_a) @ beyond[1]
+            error = np.where(overflows > 0, np.inf, error)
+        return np.asarray(error)
 
 
 class _Estimate(NamedTuple):
@@ -196,6 +217,11 @@ class _Estimate(NamedTuple):
             pinned = (value - error > largest) | (value + error < lowest)
             value, error = np.clip(value, lowest, largest), np.where(pinned, 0.0, error)
         return _Estimate(value, error).rounded(format)
+
+
+def _values(operand: Any, signs: bool) -> Values:
+    """`numpy.asarray` would round a scaled Tensor's values, and take its bits for 0 and 1."""
+    return np.asarray(operand._exact_values(signs) if hasattr(operand, "_exact_values") else operand)
 
 
 def _widen(values: Values) -> Values:
