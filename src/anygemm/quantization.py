@@ -59,7 +59,7 @@ def quantize(
     except (KeyError, TypeError, RuntimeError):  # No signer, an unhashable option, or a tensor with no memory.
         key = call = None
     if call:
-        return call.deliver(call.fill(pointer, call.current_stream(call.device) if call.device != HOST else 0)[0])
+        return call.deliver(call.fill(pointer, call.current_stream(call.device) if call.device != HOST else 0))
 
     source = adopt_operand(x, "x")
     if source.storage.format.family == "complex":
@@ -95,53 +95,52 @@ class _Call:
         source = source.mT if is_turned else source
         shape = source.shape
         blocks = (*shape[:-2], *block_counts(shape, scheme.block))[-len(shape) :]
-        outputs = [
-            result_storage(scheme.format, shape),
-            result_storage(scheme.scale_format, blocks),
-            scheme.zero_format and result_storage(scheme.zero_format, blocks),
-            result_storage(Format.float32, ()) if scheme.has_global_scale else None,
-        ]
+        codes, scale = result_storage(scheme.format, shape), result_storage(scheme.scale_format, blocks)
+        zero = result_storage(scheme.zero_format, blocks) if scheme.zero_format else None
+        global_scale = result_storage(Format.float32, ()) if scheme.has_global_scale else None
         self.device, self.current_stream = device, library.current_stream
         self._library, self._scheme, self._block, self._is_turned = library, scheme, block, is_turned
-        self._parts = Parts._make(each and with_rank(each, 2) for each in (source, *outputs))
-        self._results = [each and Result(library, each, device) for each in outputs]
-        self._allocators = [each and each.allocate for each in self._results]
-        self._reading = Reading(scheme.format, shape, self._parts.codes.packed_axis)
-        self._launcher = None
+        self._parts = Parts._make(each and with_rank(each, 2) for each in (source, codes, scale, zero, global_scale))
+        self._codes, self._scale = Result(library, codes, device), Result(library, scale, device)
+        self._zero, self._global_scale = (
+            Result(library, each, device) if each else None for each in (zero, global_scale)
+        )
+        self._reading = Reading(scheme.format, shape, codes.packed_axis)
+        self._launcher = self._scratch = None
         if device != HOST:
             from anygemm.cuda.quantization import quantizer
 
             self._launcher, size = quantizer(scheme, self._parts, misalignment, device)
-            self._allocators.append(scratch_allocator(library, size, device) if size else None)
+            self._scratch = scratch_allocator(library, size, device) if size else None
 
     def run(self, source: Buffer) -> Tensor:
         """Quantize an array of any kind."""
         with ordered([source], source) as (stream, held):
-            arrays, workspace = self.fill(source.pointer, stream)
-            held += [arrays, workspace]
+            arrays = self.fill(source.pointer, stream)
+            held.append(arrays)
         return self.deliver(arrays, source.array)
 
-    def fill(self, source_pointer: int, stream: int) -> tuple[tuple[Any, ...], object]:
-        """New codes, scale, zero and global scale, with the work queued; and the workspace that it uses."""
-        arrays, pointers = zip(*[allocate() if allocate else _ABSENT for allocate in self._allocators], strict=True)
+    def fill(self, source_pointer: int, stream: int) -> tuple[Any, ...]:
+        """Allocate the codes, scale, zero, global scale and workspace, and queue the work that fills them."""
+        codes, codes_pointer = self._codes.allocate()
+        scale, scale_pointer = self._scale.allocate()
+        zero, zero_pointer = self._zero.allocate() if self._zero else _ABSENT
+        global_scale, global_pointer = self._global_scale.allocate() if self._global_scale else _ABSENT
+        workspace, workspace_pointer = self._scratch() if self._scratch else _ABSENT
+        pointers = (source_pointer, codes_pointer, scale_pointer, zero_pointer, global_pointer)
         if self._launcher:
-            self._launcher((source_pointer, *pointers), 1, 1, stream)
+            self._launcher((*pointers, workspace_pointer), 1, 1, stream)
         else:
-            quantizing.quantize(self._scheme, self._parts, (source_pointer, *pointers))
-        return arrays[:4], arrays[4:]
+            quantizing.quantize(self._scheme, self._parts, pointers)
+        return codes, scale, zero, global_scale, workspace
 
     def deliver(self, arrays: tuple[Any, ...], like: Any = None) -> Tensor:
         """The Tensor of what `fill` made."""
-        codes, scale, zero, global_scale = arrays
-        _, scales, zeros, global_scales = self._results
-        parts = (
-            scales and scales.deliver(scale, like),
-            zeros and zeros.deliver(zero, like),
-            # NumPy would deliver a scalar, which has no address.
-            global_scales and (global_scale if self._library.signer else global_scales.deliver(global_scale, like)),
-            None,
-        )
-        codes = self._library.deliver(codes, like)
+        codes, scale, zero, global_scale, _ = arrays
+        if not self._library.signer:  # Only these libraries have a handshake.
+            codes = self._library.deliver(codes, like)
+            global_scale = self._global_scale and self._global_scale.deliver(global_scale, like)
+        parts = (self._scale.deliver(scale, like), self._zero and self._zero.deliver(zero, like), global_scale, None)
         return Tensor(codes, self._reading, self._is_turned, ScaleArrays(parts, self._block, None))
 
 

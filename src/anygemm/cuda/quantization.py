@@ -26,6 +26,7 @@ _WIDTH = 16  # Sixteen 8-bit codes are the widest store.
 _THREADS, _MOST_THREADS = 256, 512
 _SECTOR_BYTES = 32
 _PARTIAL_BYTES = 8
+_PARTIALS_EACH = 2  # How many of the survey's results one thread reads.
 _MOST_TEAMS = 2**32 - _MOST_THREADS
 
 
@@ -76,9 +77,9 @@ def quantize_pass(scheme: Scheme, parts: Parts, source_alignment: int, architect
     surveyed, surveyed_blocks, partial_count = cut, blocks, 0
     if scheme.has_global_scale:
         surveyed, surveyed_blocks = _cut(scheme._replace(block=(-1, -1)), source), 1
-        partial_count = min(surveyed.pieces * math.prod(parts.source.shape[:-2]), 2 * cut.threads)
+        partial_count = min(surveyed.pieces * math.prod(parts.source.shape[:-2]), _PARTIALS_EACH * cut.threads)
     elif cut.pieces > 1:
-        partial_count = min(cut.pieces, 2 * cut.team)
+        partial_count = min(cut.pieces, _PARTIALS_EACH * cut.team)
     workspace_size = round_up(partial_count * surveyed_blocks * _PARTIAL_BYTES, FULL_ALIGNMENT)
 
     # Where two blocks share a byte, each code gets its own, and a last launch packs them.
@@ -157,6 +158,7 @@ def _launch(
         "RUNS_ACROSS": cut.runs_across,
         "TEAM": cut.team,
         "THREADS": cut.threads,
+        "PARTIALS_EACH": _PARTIALS_EACH,
         "BATCH_RANK": batch_rank(batch),
     }
     arrays = [*matrix_fields(source, batch), *matrix_fields(codes, batch), *batch_fields(batch)]

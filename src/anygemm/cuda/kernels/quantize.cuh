@@ -63,7 +63,8 @@ template <int COUNT, int STEP> INLINE Extremes merged_across(Extremes own) {
 
 template <int COUNT, int STEP> INLINE Extremes merged_partials(const Extremes* partials, int count, i64 stride) {
   Extremes own = {};
-  for (int i = threadIdx.x / STEP % COUNT; i < count; i += COUNT) own = merged(own, partials[i * stride]);
+  UNROLL for (int turn = 0; turn < PARTIALS_EACH; ++turn)
+    if (const int i = threadIdx.x / STEP % COUNT + turn * COUNT; i < count) own = merged(own, partials[i * stride]);
   return merged_across<COUNT, STEP>(own);
 }
 
@@ -260,8 +261,7 @@ template <class F> INLINE void store_number(char* array, i64 index, u32 code) {
 INLINE void quantize(const Parameters& parameters, u32 team) {
   const u32 blocks = parameters.blocks, index = ONE_PIECE ? team : team % blocks;
   const bool exists = ONE_PIECE ? team < blocks : team / blocks < u32(parameters.pieces);
-  // Backwards, to start with what the survey has left in L2.
-  const u32 piece = ONE_PIECE ? 0 : u32(parameters.pieces) - 1 - team / blocks;
+  const u32 piece = ONE_PIECE ? 0 : team / blocks;
   const Block block = block_at(parameters, index);
   Share share(parameters, block, piece, exists);
   const char* source = parameters.source.start(parameters.batch, block.matrix);
@@ -290,7 +290,9 @@ INLINE void quantize(const Parameters& parameters, u32 team) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Parameters parameters) {
-  const u32 team = blockIdx.x * TEAMS + (INTERLEAVED ? threadIdx.x % TEAMS : threadIdx.x / TEAM);
+  // After a survey the order is reversed, to start with what that has left in L2.
+  const u32 group = !SURVEY && (HAS_GLOBAL_SCALE || !ONE_PIECE) ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const u32 team = group * TEAMS + (INTERLEAVED ? threadIdx.x % TEAMS : threadIdx.x / TEAM);
   if constexpr (SURVEY) survey(parameters, team);
   else quantize(parameters, team);
 }
