@@ -103,6 +103,11 @@ def _read_scale(scale: Any, name: str, format: Format | None, literal: Format, c
         raise InvalidProblem(f"scale_format is {format}; use a float format of 8 bits or more, such as e8m0")
     if isinstance(scale, _LITERALS) and not isinstance(scale, np.generic):
         found = describe(scale, name)
+        if format and found.storage.format.is_integer:
+            raise InvalidProblem(
+                f"scale is in Python integers, which may mean values or raw {format} bytes; use floats for values, "
+                "or an array of integers for bytes"
+            )
         if found.storage.format.family != "complex":
             return from_host(codec.read(found.storage, found.pointer), format or literal, codes)
     scale = _read_numbers(scale, name, literal, codes)
