@@ -101,6 +101,8 @@ def check_weights(rng, name, rows, device, pipeline, block=None, groups=None):
     n = int(rng.integers(17, 160 if device == "cpu" or groups else 600))
     k = int(rng.integers(1, pick(rng, [12, 40, 40 if device == "cpu" else 126]))) * 32
     k += pick(rng, [0, 0, 16, int(rng.integers(32))])
+    if pipeline == "weight_only" and ag.Format(name).is_packed:
+        k += k % 2  # It reads rows of whole bytes.
     options = {"device": device, "preference": preferring(pipeline), "groups": groups, **K_MAJOR}
     options["epilogue"] = pick(rng, [(), (), ("bias",), ("alpha", "c", "bias", "silu")])
     options["out_format"] = pick(rng, [None, None, "float32"])

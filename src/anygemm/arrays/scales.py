@@ -120,13 +120,13 @@ def values_of(
     codes, scales = read(buffer), buffer.scales
     if scales is None:
         return codes
-    scale, zero = (part.storage.format if part else None for part in scales.parts[:2])
+    formats = (part.storage.format if part else None for part in scales.parts[:3])
     values = scaled_values(
         np.atleast_2d(codes),
         *(read(part) if part else None for part in scales.parts),
         block=scales.block,
         group_axis=scales.group_axis,
-        dtype=np.dtype(str(scaling_format(destination, buffer.storage.format, scale, zero))),
+        dtype=np.dtype(str(scaling_format(destination, buffer.storage.format, *formats))),
     )
     return values.reshape(codes.shape)
 

@@ -10,9 +10,11 @@ from numpy.typing import DTypeLike, NDArray
 from anygemm.formats.table import Format
 
 
-def scaling_format(destination: Format, code: Format, scale: Format | None, zero: Format | None) -> Format:
-    """The arithmetic of dequantizing. Zero points are small, so holding them as int32 does not widen it."""
-    inputs = (code, scale, None if zero is Format.int32 else zero)
+def scaling_format(
+    destination: Format, code: Format, scale: Format | None, zero: Format | None, global_scale: Format | None = None
+) -> Format:
+    """The arithmetic of dequantizing. Integer zero points are small, so a wide format of theirs does not widen it."""
+    inputs = (code, scale, global_scale, None if zero and zero.is_integer else zero)
     narrow = all(each is None or Format.float32.holds(each) for each in inputs)
     return Format.float32 if narrow and destination not in (Format.float64, Format.complex128) else Format.float64
 
