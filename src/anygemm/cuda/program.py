@@ -43,15 +43,15 @@ class CudaProgram:
         for operand in task.operands if self._multiplies else ():
             if not kernel.reads(operand):
                 math_format, shape = operand.widening.math, (*operand.batch, operand.rows, d.k)
-                self._copies[operand.name] = self._reserve(math_format, shape, operand.copy_stride)
+                self._copies[operand.name] = self.reserve(math_format, shape, operand.copy_stride)
                 verb = "dequantize" if operand.widening.scaling else "convert"
                 passes.append(f"{verb} {operand.name} to K-major {math_format}")
             if task.route.uses_row_counts:
-                self._counts[operand.name] = self._reserve(Format.int32, (*operand.batch, 1, operand.rows))
+                self._counts[operand.name] = self.reserve(Format.int32, (*operand.batch, 1, operand.rows))
                 passes.append(f"count the bits of {operand.name}")
         if self._multiplies and kernel.needs_finish:
             start = round_up(self.workspace_size, 256)
-            self._sums = self._reserve(task.route.accumulator, (*task.result_batch, d.m, round_up(d.n, _FINISH_RUN)))
+            self._sums = self.reserve(task.route.accumulator, (*task.result_batch, d.m, round_up(d.n, _FINISH_RUN)))
             self._split_stride = self.workspace_size - start
             self.workspace_size = start + kernel.splits * self._split_stride
             passes.append(f"finish the sums of {kernel.splits} range(s) of K")
@@ -66,7 +66,7 @@ class CudaProgram:
             passes=tuple(passes),
         )
 
-    def _reserve(self, format: Format, shape: tuple[int, ...], row_stride: int | None = None) -> Placed:
+    def reserve(self, format: Format, shape: tuple[int, ...], row_stride: int | None = None) -> Placed:
         """A stack of matrices at the end of the workspace."""
         storage = Storage.dense(format, shape)
         row_stride = row_stride or storage.strides[-2]
@@ -108,6 +108,17 @@ class CudaProgram:
         """The launches of one run, in order."""
         if self._is_empty:
             return []
+        launches, problem = self.preparation(geometry, scales)
+        if not self._multiplies:
+            return [self._finish(problem._replace(a=None, b=None))]
+        if self._sums is None:
+            return [*launches, self.kernel.launch(problem, self.epilogue_constants(problem))]
+        sums = self._sums.repeated(problem.batch)
+        main = self.kernel.launch(problem._replace(out=sums), self.epilogue_constants(problem, raw=True))
+        return [*launches, main, self._finish(problem._replace(a=sums, b=None))]
+
+    def preparation(self, geometry: Geometry, scales: tuple[Scales, Scales]) -> tuple[list[Launch], Problem]:
+        """The launches before the main kernel, and the problem that they leave for it."""
         task, kernel, d = self._task, self.kernel, self._task.descriptor
         layouts = {"a": d.a_layout, "b": d.b_layout, "out": d.out_layout, "c": d.c_layout}
         given = {
@@ -123,7 +134,7 @@ class CudaProgram:
             a = self._prepare(task.operands[0], a, a_scales, launches)
             b = self._prepare(task.operands[1], b, b_scales, launches)
         counts = {name: each.repeated(d.batch) for name, each in self._counts.items()}
-        problem = Problem(
+        return launches, Problem(
             d.m,
             d.n,
             d.k,
@@ -143,13 +154,6 @@ class CudaProgram:
             a_scales,
             b_scales,
         )
-        if not self._multiplies:
-            return [self._finish(problem._replace(a=None, b=None))]
-        if self._sums is None:
-            return [*launches, kernel.launch(problem, self._epilogue_constants(problem))]
-        sums = self._sums.repeated(d.batch)
-        main = kernel.launch(problem._replace(out=sums), self._epilogue_constants(problem, raw=True))
-        return [*launches, main, self._finish(problem._replace(a=sums, b=None))]
 
     def _prepare(self, operand: Operand, matrix: Placed, scales: PlacedScales | None, launches: list[Launch]) -> Placed:
         """Add an operand's passes, and return what the main kernel reads."""
@@ -167,7 +171,7 @@ class CudaProgram:
             launches.append(row_counts_launch(matrix, counts, architecture))
         return matrix.repeated(self._task.descriptor.batch)
 
-    def _epilogue_constants(self, problem: Problem, raw: bool = False) -> Constants:
+    def epilogue_constants(self, problem: Problem, raw: bool = False) -> Constants:
         """The constants of `problem.cuh` and `epilogue.cuh`. With `raw`, the sums are stored as they are."""
         route, d = self._task.route, self._task.descriptor
         epilogue = Epilogue() if raw else d.epilogue
@@ -202,7 +206,7 @@ class CudaProgram:
         accumulator, packs = task.route.accumulator, problem.out.storage.packed_axis is not None
         width = _FINISH_RUN if packs else 128 // accumulator.bits
         constants = {
-            **self._epilogue_constants(problem),
+            **self.epilogue_constants(problem),
             "SumFormat": format_type(accumulator),
             "TotalFormat": format_type(Format.int64 if d.k > task.route.longest_sum else accumulator),
             # ml_dtypes gives each narrow value a byte.

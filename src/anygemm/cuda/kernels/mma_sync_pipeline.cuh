@@ -41,8 +41,8 @@ template <int ROWS, int FIRST_STAGED_ROW, Flow FLOW, Flow OWN_FLOW> class Loader
 INLINE u32 following(u32 stage) { return stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES; }
 
 // The life of a plane: a compute plane's flow is MAIN_ONLY, and a load plane's is LOAD_ONLY.
-template <Flow FLOW, class Finish> INLINE void run_plane(const Problem& problem, int plane, Finish finish) {
-  Schedule schedule(problem);
+template <Flow FLOW, class Order, class Finish> INLINE void run_plane(const Problem& problem, int plane, Finish finish) {
+  Order schedule(problem);
   for (Tile tile; schedule.next(tile);) {
     Loader<TILE_M, 0, A_FLOW, FLOW> a(problem, problem.a, tile, tile.row, tile.row_end, plane);
     Loader<TILE_N, TILE_M, B_FLOW, FLOW> b(problem, problem.b, tile, tile.column, problem.n, plane);
@@ -87,9 +87,9 @@ template <Flow FLOW, class Finish> INLINE void run_plane(const Problem& problem,
 }
 
 // Gives each plane its role. After each tile, a compute plane calls `finish(sums, tile, row, column, index)`.
-template <class Finish> INLINE void run_block(const Problem& problem, Finish finish) {
+template <class Order = Schedule, class Finish> INLINE void run_block(const Problem& problem, Finish finish) {
   const int plane = plane_index();
   await_earlier_kernels();
-  if (Roles::is_compute_plane(plane)) run_plane<Flow::MAIN_ONLY>(problem, plane, finish);
-  else if constexpr (LOAD_PLANES > 0) run_plane<Flow::LOAD_ONLY>(problem, plane, finish);
+  if (Roles::is_compute_plane(plane)) run_plane<Flow::MAIN_ONLY, Order>(problem, plane, finish);
+  else if constexpr (LOAD_PLANES > 0) run_plane<Flow::LOAD_ONLY, Order>(problem, plane, finish);
 }

@@ -18,9 +18,9 @@ constexpr int A_BYTES = TILE_M * STEP_BYTES, MMAS_PER_STEP = STEP_BYTES / 32;
 // ---- Loading
 
 // One thread's walk over every step of every tile, for the operands of one flow.
-template <Flow FLOW> class Loader {
+template <Flow FLOW, class Order> class Loader {
   const Operands& operands;
-  Schedule schedule;
+  Order schedule;
   Ring ring;
   Tile tile = {};
   int a_matrix, b_matrix;
@@ -97,13 +97,13 @@ class PromotionScales {
   }
 };
 
-class Consumer {
-  static constexpr bool LOADS = Loader<Flow::MAIN_ONLY>::HAS_WORK;
+template <class Order = Schedule> class Consumer {
+  static constexpr bool LOADS = Loader<Flow::MAIN_ONLY, Order>::HAS_WORK;
 
   const Problem& problem;
   const int index;  // Among the compute planes.
   Ring reading, releasing;
-  Loader<Flow::MAIN_ONLY> loader;
+  Loader<Flow::MAIN_ONLY, Order> loader;
 
   INLINE void load(int steps) {
     if constexpr (LOADS) {
@@ -153,7 +153,7 @@ class Consumer {
       // One step stays in flight, so a stage is released a step late.
       for (int step = 0; step < steps; ++step, reading.advance()) {
         await_phase(reading.full(), reading.parity);
-        start_mmas(sums, 0, true);
+        start_mmas(sums, 0, step > 0);
         await_mmas<1>();
         if (step > 0) release();
       }
@@ -178,7 +178,7 @@ class Consumer {
 // ---- The block
 
 // Gives each plane its role. A compute plane calls `compute` with its index, which drives a `Consumer`.
-template <class Compute> INLINE void run_block(const Operands& operands, Compute compute) {
+template <class Order = Schedule, class Compute> INLINE void run_block(const Operands& operands, Compute compute) {
   const int plane = plane_index();
   const bool is_leader = Roles::elect_load_leader(plane, lane_index());
   if (is_leader) {
@@ -192,9 +192,9 @@ template <class Compute> INLINE void run_block(const Operands& operands, Compute
 
   if (Roles::is_load_plane(plane)) {
     if constexpr (TRADES_REGISTERS) shrink_registers<40>();
-    if constexpr (Loader<Flow::LOAD_ONLY>::HAS_WORK)
+    if constexpr (Loader<Flow::LOAD_ONLY, Order>::HAS_WORK)
       if (is_leader)
-        for (Loader<Flow::LOAD_ONLY> loader(operands); loader.load_step();) {}
+        for (Loader<Flow::LOAD_ONLY, Order> loader(operands); loader.load_step();) {}
   } else {
     if constexpr (TRADES_REGISTERS) grow_registers<232>();
     compute(Roles::compute_index(plane));
