@@ -79,7 +79,9 @@ class Call:
             pointers = (0,) * len(pointers)
         elif self.host_offsets and self.home != HOST:
             given = given._replace(geometry=given.geometry._replace(offsets=staging.compact(self.host_offsets)))
-        self.plan, self._bind = plan_arrays(given, pointers, epilogue, options.bit_op, self.device, options.preference)
+        self.plan, self._bind = plan_arrays(
+            given.geometry, pointers, epilogue, options.bit_op, self.device, options.preference, *given[1:]
+        )
 
         self.rows = a.storage.shape[0]
         self.is_complex = self.plan.descriptor.sum_format.family == "complex"

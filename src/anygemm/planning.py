@@ -20,6 +20,7 @@ from anygemm.contract.program import WORKSPACE_ALIGNMENT, Geometry, Pointers, Pr
 from anygemm.contract.sku import KernelSku
 from anygemm.devices import Device, ordered, parse_device, require_gpu, stream_handle
 from anygemm.errors import Error, InvalidProblem, Unsupported, WorkspaceTooSmall
+from anygemm.scaled import Scaled
 from anygemm.shapes import Product, arrange, simplifications, swaps_operands
 
 _MAX_PLANS = 1024
@@ -244,11 +245,18 @@ def select_plan(descriptor: GemmDescriptor, device: Device, preference: Preferen
 
 
 def plan_arrays(
-    given: Product, pointers: Pointers, epilogue: Epilogue, bit_op: BitOp | None, device: Device, preference: object
+    given: Geometry,
+    pointers: Pointers,
+    epilogue: Epilogue,
+    bit_op: BitOp | None,
+    device: Device,
+    preference: object,
+    a_scaled: Scaled | None = None,
+    b_scaled: Scaled | None = None,
 ) -> tuple[GemmPlan, Callable[[], Runner]]:
     """The plan for arrays as a caller gave them, and a function that binds it to them and returns the runner."""
-    *_, product = simplifications(arrange(given))
-    swapped = swaps_operands(given.geometry)
+    *_, product = simplifications(arrange(Product(given, a_scaled, b_scaled)))
+    swapped = swaps_operands(given)
     k_major: tuple[Order, ...] = ("row", "column", "row", "row")
     descriptor = describe(product, in_run_order(pointers, swapped), epilogue, bit_op, k_major)
     plan = select_plan(descriptor, device, resolve_preference(preference))

@@ -89,7 +89,7 @@ class Tensor:
         return block and (block[::-1] if self._transposed else block[-self.ndim :])
 
     def _for_each_block(self, index: int) -> Any:
-        part = self._scales and self._scales.parts[index]
+        part = self._scales.parts[index] if self._scales else None
         if part is None or not self._transposed or not part.shape:
             return part
         if isinstance(part, Tensor):
@@ -263,7 +263,7 @@ def describe(value: Any, name: str) -> Buffer:
         return library_of(value).adopt(value, name)
     buffer = library_of(value._array).adopt(value._array, name)
     storage = value._reading.apply(buffer.storage)
-    scales = value._scales and value._scales.describe(storage.shape, name, describe)
+    scales = value._scales.describe(storage.shape, name, describe) if value._scales else None
     buffer = buffer._replace(storage=storage, scales=scales)
     return buffer.mT if value._transposed else buffer
 
