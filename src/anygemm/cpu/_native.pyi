@@ -7,6 +7,7 @@ _Block: TypeAlias = tuple[int, int, int, int]  # Row, rows, column, columns.
 
 SUMS_BYTES: int
 GATHER_BYTES: int
+SCALED_COLUMNS: int
 
 class Number(enum.Enum):
     bits = 0
@@ -53,13 +54,20 @@ class Activation(enum.Enum):
 class Access(enum.Enum):
     packed = 0
     in_place = 1
-    gathered = 2
+    scaled = 2
+    gathered = 3
+
+class Axis(enum.Enum):
+    none = 0
+    rows = 1
+    columns = 2
 
 class Kernel:
     instruction: str
     number: Number
     rows: int
     columns: int
+    b_group: int
     depth_step: int
     unsigned_a: bool
 
@@ -78,7 +86,29 @@ class Matrix:
         integers: int,
         codes: int,
     ) -> None: ...
-    def decode(self, source: int, block: _Block, number: Number, target: int, threads: int, /) -> None: ...
+
+class Blocks:
+    def __init__(self, size: int, count: int, /) -> None: ...
+
+class Scales:
+    def __init__(
+        self,
+        *,
+        scale: Matrix | None,
+        zero: Matrix | None,
+        global_scale: Matrix | None,
+        group_index: Matrix | None,
+        group_axis: Axis,
+        down: Blocks,
+        across: Blocks,
+        needs_float64: bool,
+    ) -> None: ...
+
+class ScaledMatrix:
+    def __init__(self, codes: Matrix, scales: Scales | None) -> None: ...
+    def decode(
+        self, source: int, scales: tuple[int, ...], block: _Block, number: Number, target: int, threads: int, /
+    ) -> None: ...
 
 class Epilogue:
     def __init__(
@@ -90,6 +120,8 @@ class Epilogue:
         has_alpha: bool,
         activation: Activation,
         bypass_cache: bool,
+        a_scales: Scales | None,
+        b_scales: Scales | None,
     ) -> None: ...
     def apply(
         self,
@@ -105,7 +137,16 @@ class Epilogue:
 
 class Operand:
     def __init__(
-        self, *, matrix: Matrix, flip: bool, sum_factor: int, offset: int, slots: int, slot_bytes: int, panel_bytes: int
+        self,
+        *,
+        matrix: ScaledMatrix,
+        position: int,
+        flip: bool,
+        sum_factor: int,
+        offset: int,
+        slots: int,
+        slot_bytes: int,
+        panel_bytes: int,
     ) -> None: ...
 
 class Nest:
@@ -140,6 +181,7 @@ class Nest:
         c: int,
         bias: int,
         workspace: int,
+        scales: tuple[int, ...],
         alpha: complex,
         beta: complex,
         threads: int,

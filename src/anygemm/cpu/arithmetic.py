@@ -7,6 +7,7 @@ from typing import NamedTuple
 from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.products import is_wide_integer_product
 from anygemm.cpu.kernels import native
+from anygemm.cpu.scales import early_scalings
 from anygemm.formats.table import Format
 
 _FLIP = 128  # What flipping its top bit adds to a signed byte, or takes from an unsigned one.
@@ -27,11 +28,13 @@ class Arithmetic(NamedTuple):
 def product_name(descriptor: GemmDescriptor) -> str:
     """The family of kernels that computes this product."""
     a, b = descriptor.a_format, descriptor.b_format
+    if not (a.is_integer and b.is_integer) or any(early_scalings(descriptor)):
+        return str(descriptor.sum_format)
+    if is_wide_integer_product(a, b):  # Scaled sums must not wrap.
+        return str(descriptor.sum_format) if descriptor.scaled else "int64"
     if a is b is Format.bin:
-        return "and" if descriptor.bit_op == "and" else "xor"
-    if descriptor.sum_format.is_integer:
-        return "int64" if is_wide_integer_product(a, b) else "int8"
-    return str(descriptor.sum_format)
+        return "xor" if descriptor.bit_op in ("xor", "sign") else "and"
+    return "int8"
 
 
 def arithmetic(descriptor: GemmDescriptor, kernel: native.Kernel) -> Arithmetic:

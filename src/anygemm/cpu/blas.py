@@ -14,7 +14,8 @@ from anygemm.contract.layout import Layout
 from anygemm.contract.program import Geometry, Pointers, Runner
 from anygemm.cpu import matrices
 from anygemm.cpu.kernels import native
-from anygemm.cpu.route import Pieces, Summary, cut, even_part
+from anygemm.cpu.route import COLUMNS, SCALE_FIELDS, WORKSPACE, Pieces, Summary, cut, even_part
+from anygemm.cpu.scales import NO_ADDRESSES, BothScales, OperandScales
 from anygemm.cpu.settings import get_num_threads
 from anygemm.formats import codec
 from anygemm.formats.storage import Storage
@@ -40,8 +41,8 @@ class BlasRoute:
     def __init__(self, descriptor: GemmDescriptor) -> None:
         self._descriptor = descriptor
         m, n, k, total = descriptor.m, descriptor.n, descriptor.k, descriptor.sum_format
-        self._decodes_a = not blas_takes(descriptor.a_format, descriptor.a_layout, total)
-        self._decodes_b = not blas_takes(descriptor.b_format, descriptor.b_layout, total)
+        self._decodes_a = bool(descriptor.a_scaling) or not blas_takes(descriptor.a_format, descriptor.a_layout, total)
+        self._decodes_b = bool(descriptor.b_scaling) or not blas_takes(descriptor.b_format, descriptor.b_layout, total)
         direct = descriptor.out_format is total and blas_takes(total, descriptor.out_layout, total)
         self._finishes = bool(descriptor.epilogue) or not direct
 
@@ -73,7 +74,7 @@ class BlasRoute:
             notes=(f"NumPy's BLAS, on its own threads, in blocks of {self._rows} x {self._columns}",),
         )
 
-    def bind(self, geometry: Geometry) -> Callable[[Pieces], Runner]:
+    def bind(self, geometry: Geometry, scales: BothScales) -> Callable[[Pieces], Runner]:
         """Fix the strides."""
         descriptor = self._descriptor
         k, total = descriptor.k, descriptor.sum_format
@@ -82,22 +83,28 @@ class BlasRoute:
             return lambda whole_batch: _in_one_call(geometry)
 
         number = native.Number[total]
-        read_a = _reader(geometry.a, descriptor, self._decodes_a)
-        read_b = _reader(geometry.b, descriptor, self._decodes_b)
+        read_a = _reader(geometry.a, scales[0], -1, descriptor, self._decodes_a)
+        read_b = _reader(geometry.b, scales[1], -2, descriptor, self._decodes_b)
         epilogue = matrices.epilogue(descriptor, geometry)
 
         def prepare(products: Pieces) -> Runner:
             pieces = cut(products, self._rows, self._columns).tolist()
 
             def run(pointers: Pointers, alpha: complex, beta: complex, stream: int) -> None:
-                workspace, held_a, held_b = pointers[-1], None, None
+                workspace, held_a, held_b = pointers[WORKSPACE], None, None
+                addresses = pointers[WORKSPACE + 1 :] or NO_ADDRESSES
                 scratch = workspace + self._sums_offset
-                for *offsets, row, rows, column, columns in pieces:
+                for piece in pieces:
+                    *offsets, row, rows, column, columns = piece[: COLUMNS + 1]
+                    a_scales = tuple(map(int.__add__, (*piece[SCALE_FIELDS[0]], 0), addresses[:4]))
+                    b_scales = tuple(map(int.__add__, (*piece[SCALE_FIELDS[1]], 0), addresses[4:]))
                     a_at, b_at, out_at, c_at, bias_at = map(int.__add__, offsets, pointers)
-                    if held_a != (a_at, row, rows):
-                        a, held_a = read_a(a_at, (row, rows, 0, k), workspace), (a_at, row, rows)
-                    if held_b != (b_at, column):
-                        b, held_b = read_b(b_at, (0, k, column, columns), workspace + self._b_offset), (b_at, column)
+                    if held_a != (a_at, a_scales, row, rows):
+                        a = read_a(a_at, a_scales, (row, rows, 0, k), workspace)
+                        held_a = (a_at, a_scales, row, rows)
+                    if held_b != (b_at, b_scales, column):
+                        b = read_b(b_at, b_scales, (0, k, column, columns), workspace + self._b_offset)
+                        held_b = (b_at, b_scales, column)
                     block = row, rows, column, columns
                     sums = (
                         _dense(total, scratch, rows, columns) if self._finishes else _view(geometry.out, out_at, block)
@@ -123,17 +130,20 @@ def _in_one_call(geometry: Geometry) -> Runner:
     return run
 
 
-def _reader(storage: Storage, descriptor: GemmDescriptor, decodes: bool) -> Callable[[int, _Block, int], NDArray[Any]]:
-    """A function from a matrix's address, a block of it and a scratch address to that block's values."""
+def _reader(
+    storage: Storage, scales: OperandScales | None, k_axis: int, descriptor: GemmDescriptor, decodes: bool
+) -> Callable[[int, Pointers, _Block, int], NDArray[Any]]:
+    """A function from the addresses of a matrix and its scales, a block of it and a scratch address to that block's values."""
     if not decodes:
-        return lambda pointer, block, scratch: _view(storage, pointer, block)
+        return lambda pointer, addresses, block, scratch: _view(storage, pointer, block)
     total = descriptor.sum_format
     turned = abs(storage.strides[-2]) < abs(storage.strides[-1]) and storage.shape[-2] > 1  # BLAS takes either order.
-    matrix = matrices.matrix(storage.mT if turned else storage, signs=descriptor.bit_op == "sign")
+    codes = matrices.matrix(storage.mT if turned else storage, signs=descriptor.bit_op == "sign")
+    matrix = native.ScaledMatrix(codes, scales.describe(transposed=turned != (k_axis == -2)) if scales else None)
 
-    def decode(pointer: int, block: _Block, scratch: int) -> NDArray[Any]:
+    def decode(pointer: int, addresses: Pointers, block: _Block, scratch: int) -> NDArray[Any]:
         block = (*block[2:], *block[:2]) if turned else block
-        matrix.decode(pointer, block, native.Number[total], scratch, get_num_threads())
+        matrix.decode(pointer, addresses, block, native.Number[total], scratch, get_num_threads())
         values = _dense(total, scratch, block[1], block[3])
         return values.T if turned else values
 

@@ -29,8 +29,16 @@ def kernel_sets() -> dict[str, dict[str, native.Kernel]]:
     return native.kernel_sets()
 
 
-def find_kernel(instruction_set: str, *names: str) -> Found:
-    """The first of these kernels in the best set that has any, from `instruction_set` down."""
+def find_kernel(instruction_set: str, *names: str, group: int = 0) -> Found:
+    """The first of these kernels in the best set that has any, from `instruction_set` down.
+
+    Its `b_group` divides `group`.
+    """
     sets = list(kernel_sets().items())
     start = list(kernel_sets()).index(instruction_set)
-    return next(Found(kernels[name], name, each) for each, kernels in sets[start:] for name in names if name in kernels)
+    return next(
+        Found(kernels[name], name, each)
+        for each, kernels in sets[start:]
+        for name in names
+        if name in kernels and group % kernels[name].b_group == 0
+    )

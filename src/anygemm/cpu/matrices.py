@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,8 +49,14 @@ def matrix(storage: Storage, *, signs: bool = False, written: bool = False) -> n
     )
 
 
-def epilogue(descriptor: GemmDescriptor, geometry: Geometry, *, transposed: bool = False) -> native.Epilogue:
-    """The descriptor's steps over these arrays, or over their transposes."""
+def epilogue(
+    descriptor: GemmDescriptor,
+    geometry: Geometry,
+    *,
+    transposed: bool = False,
+    scales: Sequence[native.Scales | None] = (None, None),
+) -> native.Epilogue:
+    """The descriptor's steps over these arrays, or over their transposes. `scales` multiply the sums first."""
 
     def turned(storage: Storage) -> Storage:
         return storage.mT if transposed else storage
@@ -66,6 +72,8 @@ def epilogue(descriptor: GemmDescriptor, geometry: Geometry, *, transposed: bool
         has_alpha=descriptor.epilogue.alpha,
         activation=native.Activation[descriptor.epilogue.activation or "none"],
         bypass_cache=math.prod(result_shape) * out.slot_bytes >= _UNCACHED_RESULT_BYTES,
+        a_scales=scales[0],
+        b_scales=scales[1],
     )
 
 

@@ -9,10 +9,12 @@ from typing import NamedTuple
 from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.layout import Layout
 from anygemm.contract.program import WORKSPACE_ALIGNMENT, Geometry, Pointers, Runner
+from anygemm.contract.scaling import WHOLE_AXIS
 from anygemm.cpu import matrices
 from anygemm.cpu.arithmetic import arithmetic, product_name
 from anygemm.cpu.kernels import Found, find_kernel, native
-from anygemm.cpu.route import COLUMN, COLUMNS, ROW, ROWS, Pieces, Summary, cut, even_part, round_up
+from anygemm.cpu.route import COLUMN, COLUMNS, FIELDS, ROW, ROWS, WORKSPACE, Pieces, Summary, cut, even_part, round_up
+from anygemm.cpu.scales import NO_ADDRESSES, BothScales, early_scalings, needs_float64
 from anygemm.cpu.settings import get_num_threads
 from anygemm.formats.table import Format
 
@@ -26,9 +28,13 @@ _CYCLES_PER_THREAD = 40_000  # Less work than this does not repay a thread.
 _EXACT_DEPTH = 1 << 15  # So many products of two bytes fit int32.
 _NIBBLE_ROUND = 63  # The table kernel for bits unpacks its counts after so many nibbles.
 _SHORT_LINE_BYTES = 512
+# Up to so many rows, reading b once where it lies beats packing it.
+_STREAMED_ROWS = {"xor": 16, "and": 16, "int8": 16, "float32": 32}
+_PLAINLY_STREAMED_ROWS = 4  # For the products that have only portable streaming kernels.
+_DEPTH_PER_STREAMED_ROW = 4  # Shorter sums are mostly the reduction at their end.
 
 _SAME_BITS = {Format.tf32: Format.float32, Format.uint64: Format.int64}
-_TRANSPOSED_FIELDS = [1, 0, 2, 3, 4, COLUMN, COLUMNS, ROW, ROWS]
+_TRANSPOSED_FIELDS = [1, 0, 2, 3, 4, COLUMN, COLUMNS, ROW, ROWS, *range(COLUMNS + 1, FIELDS)]
 
 
 class _Caches(NamedTuple):
@@ -57,6 +63,7 @@ class _Reading(NamedTuple):
     access: native.Access = native.Access.packed
     across: bool = False
     weights: native.Number = native.Number.byte
+    group: int = 0  # The elements that share a scale, for a scaled kernel.
 
 
 class NestRoute:
@@ -90,9 +97,9 @@ class NestRoute:
         )
         self.summary = self._summarise(streams)
 
-    def bind(self, geometry: Geometry) -> Callable[[Pieces], Runner]:
+    def bind(self, geometry: Geometry, scales: BothScales) -> Callable[[Pieces], Runner]:
         """Fix the strides."""
-        nest, transposed, line_bytes = self._nest(geometry), self._transposed, self._line_bytes
+        nest, transposed, line_bytes = self._nest(geometry, scales), self._transposed, self._line_bytes
         a, b = (1, 0) if transposed else (0, 1)
 
         def prepare(products: Pieces) -> Runner:
@@ -104,8 +111,9 @@ class NestRoute:
 
             def run(pointers: Pointers, alpha: complex, beta: complex, stream: int) -> None:
                 threads = min(useful_threads, get_num_threads())
-                out, c, bias, _, workspace = pointers[2:]
-                nest.run(pieces, pointers[a], pointers[b], out, c, bias, workspace, alpha, beta, threads)
+                out, c, bias, _, workspace = pointers[2 : WORKSPACE + 1]
+                addresses = pointers[WORKSPACE + 1 :] or NO_ADDRESSES
+                nest.run(pieces, pointers[a], pointers[b], out, c, bias, workspace, addresses, alpha, beta, threads)
 
             return run
 
@@ -151,19 +159,23 @@ class NestRoute:
         if reading.access is native.Access.gathered:  # Up to eight lines are decoded at a time.
             line = native.GATHER_BYTES // 8 // native.size_of(reading.weights)
             columns, depth = (min(columns, line), depth) if reading.across else (columns, min(depth, line))
+        elif reading.access is native.Access.scaled:  # A scale and a zero point take 8 bytes.
+            depth = min(depth, reading.group * native.GATHER_BYTES // (8 * native.SCALED_COLUMNS))
         return rows, columns, depth
 
     @property
     def _most_sums(self) -> int:
         return native.SUMS_BYTES // (native.size_of(self._sum) + 4 * self._arithmetic.widens)
 
-    def _nest(self, geometry: Geometry) -> native.Nest:
+    def _nest(self, geometry: Geometry, scales: BothScales) -> native.Nest:
         reading, terms, signs = self._reading, self._arithmetic, self._problem.bit_op == "sign"
         a, b = (geometry.b.mT, geometry.a) if self._transposed else (geometry.a, geometry.b.mT)
+        early, late = self._split_scales(scales)
         # An operand is flipped exactly where the other's line sums are needed.
         a_operand, b_operand = (
             native.Operand(
-                matrix=matrices.matrix(storage, signs=signs),
+                matrix=native.ScaledMatrix(matrices.matrix(storage, signs=signs), early[position]),
+                position=position,
                 flip=other_factor != 0,
                 sum_factor=factor,
                 offset=offset,
@@ -171,9 +183,16 @@ class NestRoute:
                 slot_bytes=slots.slot_bytes,
                 panel_bytes=slots.panel_bytes,
             )
-            for storage, slots, offset, factor, other_factor in (
-                (a, self._a, 0, terms.a_factor, terms.b_factor),
-                (b, self._b, self._a.copies * self._a.slot_bytes, terms.b_factor, terms.a_factor),
+            for storage, position, slots, offset, factor, other_factor in (
+                (a, int(self._transposed), self._a, 0, terms.a_factor, terms.b_factor),
+                (
+                    b,
+                    int(not self._transposed),
+                    self._b,
+                    self._a.copies * self._a.slot_bytes,
+                    terms.b_factor,
+                    terms.a_factor,
+                ),
             )
         )
         task_columns = _TASK_BYTE_PRODUCTS // (self._block_rows * max(self._line_bytes, _CACHE_LINE))
@@ -181,7 +200,7 @@ class NestRoute:
             kernel=self._kernel,
             a=a_operand,
             b=b_operand,
-            epilogue=matrices.epilogue(self._descriptor, geometry, transposed=self._transposed),
+            epilogue=matrices.epilogue(self._descriptor, geometry, transposed=self._transposed, scales=late),
             k=self._problem.k,
             access=reading.access,
             across=reading.across,
@@ -195,7 +214,29 @@ class NestRoute:
             depth_block=self._depth_block,
             task_columns=round_up(task_columns + 1, _COLUMN_STEP),
             tasks_per_thread=1 if reading.across else 4,  # Long runs of each row of b matter more than balance.
-            pieces_per_round=self._pieces_per_round,
+            pieces_per_round=self._pieces_per_round if self._may_share_slots(scales) else 1,
+        )
+
+    def _split_scales(self, scales: BothScales) -> tuple[list[native.Scales | None], list[native.Scales | None]]:
+        """The scales that are applied as each operand is read, and those that multiply the sums."""
+        early: list[native.Scales | None] = [None, None]
+        late = early.copy()
+        for position, (each, is_early) in enumerate(zip(scales, early_scalings(self._descriptor), strict=True)):
+            if each and is_early:
+                early[position] = each.describe()
+            elif each:
+                late[position] = each.describe(transposed=bool(position) != self._transposed)
+        return early, late
+
+    def _may_share_slots(self, scales: BothScales) -> bool:
+        """False where one matrix of codes has other scales in other products of the batch."""
+        layouts = (self._descriptor.a_layout, self._descriptor.b_layout)
+        return not any(
+            array.strides[axis]
+            for each, layout in zip(scales, layouts, strict=True)
+            if each
+            for array in filter(None, each.batched)
+            for axis in layout.broadcast
         )
 
     def _summarise(self, streams: bool) -> Summary:
@@ -203,10 +244,14 @@ class NestRoute:
         a, b = "ba" if self._transposed else "ab"
         packed_bytes = sum(slots.copies * slots.slot_bytes for slots in (self._a, self._b))
         if streams:
-            where = "in registers" if self._reading.access is native.Access.in_place else "through a small buffer"
+            where = "through a small buffer" if self._reading.access is native.Access.gathered else "in registers"
             notes = [f"{a} is narrow, so {b} is read once and decoded {where}"]
         else:
             notes = [f"blocks of {self._block_rows} x {self._strip_columns} sums, {self._depth_block} deep"]
+        scalings = (self._descriptor.a_scaling, self._descriptor.b_scaling)
+        for name, scaling, early in zip("ab", scalings, early_scalings(self._descriptor), strict=True):
+            if scaling:
+                notes.append(f"{name}'s scales are applied {'as it is decoded' if early else 'in the epilogue'}")
         if terms.a_factor or terms.b_factor:
             notes.append("bytes are shifted by 128 to suit the instruction, and line sums correct the result")
         if terms.widens:
@@ -222,6 +267,13 @@ class NestRoute:
             workspace_size=packed_bytes and packed_bytes + _CACHE_LINE - WORKSPACE_ALIGNMENT,
             notes=tuple(notes),
         )
+
+
+def most_streamed_rows(descriptor: GemmDescriptor) -> int:
+    """The most rows for which a few-row kernel is the fastest."""
+    product = product_name(descriptor)
+    depth = descriptor.k // 8 if product in ("xor", "and") else descriptor.k
+    return min(_STREAMED_ROWS.get(product, _PLAINLY_STREAMED_ROWS), depth // _DEPTH_PER_STREAMED_ROW)
 
 
 def _streaming(problem: GemmDescriptor, instruction_set: str) -> _Reading:
@@ -244,6 +296,15 @@ def _streaming(problem: GemmDescriptor, instruction_set: str) -> _Reading:
     own, fallback = (
         f"{'axpy' if across else 'dot'} {product} {each}" for each in (_SAME_BITS.get(format, format), gathered)
     )
+    if scaling := early_scalings(problem)[1]:
+        group = problem.k if scaling.block[1] == WHOLE_AXIS else scaling.block[1]
+        plain = scaling.scale_format and not (scaling.group_axis or needs_float64(format, scaling))
+        usable = readable and plain and not across and product == "float32"
+        own = f"dot {'affine' if scaling.zero_format else 'scaled'} {format}"
+        found = find_kernel(instruction_set, *([own] if usable else []), fallback, group=math.gcd(group, problem.k))
+        return _Reading(
+            found, native.Access.scaled if found.name == own else native.Access.gathered, across, weights, group
+        )
     found = find_kernel(instruction_set, *([own] if readable else []), fallback)
     return _Reading(
         found, native.Access.in_place if readable and found.name == own else native.Access.gathered, across, weights
@@ -272,4 +333,6 @@ def _transpose(descriptor: GemmDescriptor) -> GemmDescriptor:
         batch=descriptor.batch,
         grouped=descriptor.grouped,
         bit_op=descriptor.bit_op,
+        a_scaling=descriptor.b_scaling and descriptor.b_scaling.mT,
+        b_scaling=descriptor.a_scaling and descriptor.a_scaling.mT,
     )

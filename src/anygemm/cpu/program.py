@@ -13,15 +13,12 @@ from anygemm.contract.scaling import NO_SCALES, Scales
 from anygemm.contract.sku import gemm_sku
 from anygemm.cpu.arithmetic import product_name
 from anygemm.cpu.blas import BlasRoute, blas_takes
-from anygemm.cpu.nest import NestRoute
-from anygemm.cpu.route import ROW, ROWS, Route, whole_products
+from anygemm.cpu.nest import NestRoute, most_streamed_rows
+from anygemm.cpu.route import ROW, ROWS, Route, resized, whole_products
+from anygemm.cpu.scales import SCALE_ROUNDINGS, BothScales, bind_scales
 from anygemm.formats import codec
 from anygemm.formats.table import Format
 
-# Up to so many rows, reading b once where it lies beats packing it.
-_STREAMED_ROWS = {"xor": 16, "and": 16, "int8": 16, "float32": 32}
-_PLAINLY_STREAMED_ROWS = 4  # For the products that have only portable streaming kernels.
-_DEPTH_PER_STREAMED_ROW = 4  # Shorter sums are mostly the reduction at their end.
 # With fewer multiplications than this, the calls around BLAS cost more than it saves.
 _BLAS_PRODUCTS = {"float32": 1 << 21, "float64": 1 << 20, "complex64": 1 << 14, "complex128": 1 << 14}
 # BLAS packs what we have decoded a second time, which only more rows than this make up for.
@@ -33,16 +30,16 @@ class CpuProgram:
 
     def __init__(self, descriptor: GemmDescriptor, instruction_set: str, batch_invariant: bool) -> None:
         self._descriptor = descriptor
-        fixed_order = batch_invariant and not descriptor.sum_format.is_integer
+        fixed_order = batch_invariant and product_name(descriptor) in _BLAS_PRODUCTS
         self._route = NestRoute(descriptor, instruction_set) if fixed_order else _choose(descriptor, instruction_set)
         summary = self._route.summary
         self._notes = [*summary.notes, *["each sum is taken in the order of K, whatever M is"] * fixed_order]
 
         # Groups with only a few rows stream their weights, however many rows the others have.
-        self._few_rows, self._few_route = _most_streamed_rows(descriptor), None
+        self._few_rows, self._few_route = most_streamed_rows(descriptor), None
         summaries = [summary]
         if descriptor.grouped and not fixed_order and 0 < self._few_rows < min(descriptor.m, descriptor.n):
-            self._few_route = NestRoute(_with_rows(descriptor, self._few_rows), instruction_set, streams=True)
+            self._few_route = NestRoute(resized(descriptor, m=self._few_rows), instruction_set, streams=True)
             summaries.append(self._few_route.summary)
             self._notes.append(f"groups of up to {self._few_rows} rows use {self._few_route.summary.kernel}")
 
@@ -70,21 +67,22 @@ class CpuProgram:
         return list(self._notes)
 
     def bind(self, geometry: Geometry, scales: tuple[Scales, Scales] = NO_SCALES) -> Runner:
-        """Fix the strides. `select` has refused a product with scales."""
+        """Fix the strides."""
+        bound = bind_scales(self._descriptor, scales)
         if self._descriptor.grouped and self._descriptor.m and self._descriptor.n:
-            return self._bind_groups(geometry)
+            return self._bind_groups(geometry, bound)
         if self._is_empty:
             return lambda pointers, alpha, beta, stream: None
-        return self._route.bind(geometry)(whole_products(geometry))
+        return self._route.bind(geometry, bound)(whole_products(geometry, bound))
 
-    def _bind_groups(self, geometry: Geometry) -> Runner:
-        offsets, out, products = geometry.offsets, geometry.out, whole_products(geometry)
+    def _bind_groups(self, geometry: Geometry, scales: BothScales) -> Runner:
+        offsets, out, products = geometry.offsets, geometry.out, whole_products(geometry, scales)
         assert offsets is not None
         m, n = out.shape[-2:]
         few_rows = self._few_rows if self._few_route else 0
-        routes = [(self._route.bind(geometry), few_rows, m)]
+        routes = [(self._route.bind(geometry, scales), few_rows, m)]
         if self._few_route:
-            routes.append((self._few_route.bind(geometry), 0, few_rows))
+            routes.append((self._few_route.bind(geometry, scales), 0, few_rows))
 
         def run(pointers: Pointers, alpha: complex, beta: complex, stream: int) -> None:
             # Clamped as on the GPU: another thread may have changed the offsets since they were checked.
@@ -108,13 +106,14 @@ def _choose(descriptor: GemmDescriptor, instruction_set: str) -> Route:
         descriptor.grouped and descriptor.a_layout.packed_axis == -2
     )
     transposed = n < m and may_transpose
-    streams = 0 < (n if transposed else m) <= _most_streamed_rows(descriptor) and min(m, n) > 0
+    streams = 0 < (n if transposed else m) <= most_streamed_rows(descriptor) and min(m, n) > 0
 
-    if m * n * descriptor.k >= _BLAS_PRODUCTS.get(total, math.inf):
+    if m * n * descriptor.k >= _BLAS_PRODUCTS.get(product_name(descriptor), math.inf):
         weights = (
             (descriptor.a_format, descriptor.a_layout) if transposed else (descriptor.b_format, descriptor.b_layout)
         )
-        in_place = blas_takes(*weights, total)
+        scaled = descriptor.a_scaling if transposed else descriptor.b_scaling
+        in_place = blas_takes(*weights, total) and not scaled
         if streams:
             use_blas = in_place and total is not Format.float32
         else:
@@ -124,18 +123,6 @@ def _choose(descriptor: GemmDescriptor, instruction_set: str) -> Route:
     return NestRoute(descriptor, instruction_set, streams=streams, transposed=streams and transposed)
 
 
-def _most_streamed_rows(descriptor: GemmDescriptor) -> int:
-    product = product_name(descriptor)
-    depth = descriptor.k // 8 if product in ("xor", "and") else descriptor.k
-    return min(_STREAMED_ROWS.get(product, _PLAINLY_STREAMED_ROWS), depth // _DEPTH_PER_STREAMED_ROW)
-
-
-def _with_rows(descriptor: GemmDescriptor, m: int) -> GemmDescriptor:
-    fields = {name: getattr(descriptor, name) for name in GemmDescriptor.__dataclass_fields__}
-    fields["m"] = m
-    return GemmDescriptor(**fields)
-
-
 def _relative_sum_error(descriptor: GemmDescriptor) -> float:
     """In any order, a term is rounded at most K times, and once more for each operand that the sum's format lacks."""
     total = descriptor.sum_format
@@ -143,4 +130,5 @@ def _relative_sum_error(descriptor: GemmDescriptor) -> float:
         return 0.0
     parts = 2 if total.family == "complex" else 1
     roundings = parts * descriptor.k + sum(not total.holds(each) for each in (descriptor.a_format, descriptor.b_format))
+    roundings += SCALE_ROUNDINGS * (bool(descriptor.a_scaling) + bool(descriptor.b_scaling))
     return math.sqrt(parts) * math.expm1(min(roundings * 2.0**-total.precision, 700))

@@ -8,13 +8,19 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.program import Geometry, Runner
+from anygemm.cpu.scales import BothScales
 from anygemm.formats.table import Format
 
 # One row for each rectangle of the result, as `Piece` in native/nest.h: the byte offsets of the matrices of a, b,
-# out, c and bias, and then the first row, the rows, the first column and the columns.
+# out, c and bias, and then the first row, the rows, the first column and the columns; then the offsets of a's
+# scale, zero and global scale, and of b's.
 Pieces = NDArray[np.int64]
 ROW, ROWS, COLUMN, COLUMNS = 5, 6, 7, 8
+SCALE_FIELDS = (slice(9, 12), slice(12, 15))
+FIELDS = 15
+WORKSPACE = 6  # Its place among the pointers. Those of the scales follow.
 
 
 class Summary(NamedTuple):
@@ -38,20 +44,23 @@ class Route(Protocol):
     def summary(self) -> Summary:
         """What runs."""
 
-    def bind(self, geometry: Geometry) -> Callable[[Pieces], Runner]:
+    def bind(self, geometry: Geometry, scales: BothScales) -> Callable[[Pieces], Runner]:
         """Fix the strides. The rectangles come later, because a grouped product learns them at each call."""
 
 
-def whole_products(geometry: Geometry) -> Pieces:
+def whole_products(geometry: Geometry, scales: BothScales) -> Pieces:
     """One piece for each product of the batch."""
     *batch, m, n = geometry.out.shape
-    pieces = np.zeros((*batch, COLUMNS + 1), np.int64)
-    for field, storage in enumerate(geometry[:ROW]):
+    pieces = np.zeros((*batch, FIELDS), np.int64)
+    arrays = list(enumerate(geometry[:ROW]))
+    for fields, each in zip(SCALE_FIELDS, scales, strict=True):
+        arrays += enumerate(each.batched if each else (), fields.start)
+    for field, storage in arrays:
         if storage is not None:
             for index, stride in zip(np.indices(batch, sparse=True), storage.strides, strict=False):
                 pieces[..., field] += index * stride
     pieces[..., ROWS], pieces[..., COLUMNS] = m, n
-    return pieces.reshape(-1, COLUMNS + 1)
+    return pieces.reshape(-1, FIELDS)
 
 
 def cut(pieces: Pieces, most_rows: int, most_columns: int) -> Pieces:
@@ -64,6 +73,11 @@ def cut(pieces: Pieces, most_rows: int, most_columns: int) -> Pieces:
             pieces[:, first] += skipped
             pieces[:, size] = np.minimum(pieces[:, size] - skipped, most)
     return pieces
+
+
+def resized(descriptor: GemmDescriptor, **sizes: int) -> GemmDescriptor:
+    """The same product with other sizes."""
+    return GemmDescriptor(**{name: getattr(descriptor, name) for name in GemmDescriptor.__dataclass_fields__} | sizes)
 
 
 def even_part(total: int, most: int, step: int) -> int:

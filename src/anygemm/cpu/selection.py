@@ -14,8 +14,6 @@ def select(descriptor: GemmDescriptor, preference: Preference) -> Program:
     for name in ("pipeline", "partition", "load_flows"):
         if (value := getattr(preference, name)) is not None:
             raise Unsupported(f"the preference {name}={value!r} applies to GPU kernels; leave it out on the CPU")
-    if descriptor.scaled:
-        raise Unsupported("the CPU kernels take no scales; dequantize the scaled operand first")
 
     from anygemm.cpu.program import CpuProgram  # Loads the native module.
 

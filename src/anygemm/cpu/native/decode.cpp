@@ -85,14 +85,13 @@ void unpack(const Matrix& matrix, Index row, Index column, Index count, Byte* __
 
 template <class T>
 void look_up(const Matrix& matrix, const Byte* codes, Index stride, Index count, T* values) {
+    // An integer format under 8 bits is a mask and a sign away from its value, which vectorises. Signs (-1, 1) are not.
+    if (matrix.bits < 8 && matrix.integers && matrix.integers[0] == 0) {
+        const Byte mask = Byte((1 << matrix.bits) - 1), sign = matrix.integers[mask] < 0 ? (mask + 1) / 2 : 0;
+        return read_slots<Byte>(codes, stride, count, values,
+                                [=](Byte code) { return std::int8_t(((code & mask) ^ sign) - sign); });
+    }
     if constexpr (std::is_integral_v<T>) {
-        // An integer format under 8 bits is a mask and a sign away from its value, which vectorises. Signs (-1, 1) are
-        // not.
-        if (matrix.bits < 8 && matrix.integers[0] == 0) {
-            const Byte mask = Byte((1 << matrix.bits) - 1), sign = matrix.integers[mask] < 0 ? (mask + 1) / 2 : 0;
-            return read_slots<Byte>(codes, stride, count, values,
-                                    [=](Byte code) { return std::int8_t(((code & mask) ^ sign) - sign); });
-        }
         read_slots<Byte>(codes, stride, count, values, [table = matrix.integers](Byte code) { return table[code]; });
     } else {
         read_slots<Byte>(codes, stride, count, values, [table = matrix.floats](Byte code) { return table[code]; });

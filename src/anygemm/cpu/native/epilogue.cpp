@@ -51,6 +51,11 @@ void apply_steps(const Epilogue& epilogue, const Sums& sums) {
         for (Index i = 0; i < sums.rows; ++i) {
             const Sum* const line = static_cast<const Sum*>(sums.values) + i * sums.stride + done;
             for (Index j = 0; j < count; ++j) values[j] = Real(line[j]);
+            if constexpr (!is_complex<Real>) {
+                for (const auto& scales : epilogue.scales) {
+                    if (scales) scales->apply(sums.row + i, column, count, values);
+                }
+            }
             if (epilogue.has_alpha) {
                 for (Index j = 0; j < count; ++j) values[j] = times(values[j], alpha);
             }
@@ -84,7 +89,8 @@ void copy_past_cache(Byte* to, const Byte* from, Index bytes) {
 
 template <class Real, class Sum>
 void apply_as(const Epilogue& epilogue, const Sums& sums, Coding own_coding) {
-    if (epilogue.has_alpha || epilogue.c || epilogue.bias || epilogue.activation != Activation::none) {
+    const bool scaled = epilogue.scales[0] || epilogue.scales[1];
+    if (scaled || epilogue.has_alpha || epilogue.c || epilogue.bias || epilogue.activation != Activation::none) {
         return apply_steps<Real, Sum>(epilogue, sums);
     }
     const Matrix& out = epilogue.out;

@@ -1,9 +1,7 @@
 // What happens to finished sums.
 #pragma once
 
-#include <optional>
-
-#include "matrix.h"
+#include "scales.h"
 
 namespace anygemm {
 
@@ -23,6 +21,8 @@ struct Epilogue {
     bool has_alpha = false;
     Activation activation = Activation::none;
     bool bypass_cache = false;  // For a result that is too large to stay there.
+    std::array<std::optional<Scales>, 2>
+        scales;  // Those of a and of b that are constant along K, in the result's axes.
     std::complex<double> alpha, beta;
 
     // The same steps, with the arguments of one call.

@@ -27,6 +27,9 @@ struct Block {
     const Byte* upcoming;      // Tile kernels: an eighth of the next panel of b, to prefetch. It may be out of bounds.
     Index rows, columns;       // Streaming kernels: the size of the block,
     Index a_stride, b_stride;  // and the bytes between lines.
+    // Scaled kernels: each line of b has one scale, and one zero point, for each `group` of its elements.
+    const float *scales = nullptr, *zeros = nullptr;
+    Index scales_stride = 0, group = 0;
 };
 
 // A tile kernel reads two packed panels, each laid out as [depth / group][lines][group] and padded with zeros to a
@@ -34,6 +37,7 @@ struct Block {
 //
 // A streaming kernel has rows == columns == 1. It reads whole padded lines of a, and reads b in the caller's format
 // and memory, never past its end: "dot" where each line of b runs along K, "axpy" where each runs along N.
+// The products "scaled" and "affine" (with zero points) are float32; their depth and group are multiples of `b_group`.
 struct Kernel {
     const char* name;  // "tile PRODUCT", "dot PRODUCT FORMAT" or "axpy PRODUCT FORMAT".
     const char* instruction;

@@ -27,6 +27,10 @@ T* pointer(Address address) {
     return reinterpret_cast<T*>(address);
 }
 
+ScaleAddresses scale_addresses(const Address* four) {
+    return {pointer(four[0]), pointer(four[1]), pointer(four[2]), pointer(four[3])};
+}
+
 // Before Python 3.14, an exiting interpreter unwinds any daemon thread that asks for the GIL, and the destructors on
 // the way would touch Python objects without it. The thread sleeps until the process ends instead, as it does
 // from 3.14.
@@ -109,7 +113,9 @@ void bind_enums(nb::module_& module) {
     nb::enum_<Access>(module, "Access")
         .value("packed", Access::packed)
         .value("in_place", Access::in_place)
+        .value("scaled", Access::scaled)
         .value("gathered", Access::gathered);
+    nb::enum_<Axis>(module, "Axis").value("none", Axis::none).value("rows", Axis::rows).value("columns", Axis::columns);
 }
 
 void bind_kernels(nb::module_& module) {
@@ -118,6 +124,7 @@ void bind_kernels(nb::module_& module) {
         .def_ro("number", &Kernel::number)
         .def_ro("rows", &Kernel::rows)
         .def_ro("columns", &Kernel::columns)
+        .def_ro("b_group", &Kernel::b_group)
         .def_ro("depth_step", &Kernel::depth_step)
         .def_ro("unsigned_a", &Kernel::unsigned_a);
     module.def("kernel_sets", [] {
@@ -153,15 +160,23 @@ void bind_matrix(nb::module_& module) {
                                   pointer(codes)};
             },
             nb::kw_only(), "row_stride"_a, "column_stride"_a, "coding"_a, "bits"_a, "slot_bytes"_a, "packing"_a,
-            "big_bit_order"_a, "floats"_a, "integers"_a, "codes"_a)
-        .def("decode", [](const Matrix& self, Address source, std::array<Index, 4> block, Number number, Address target,
-                          int threads) {
-            const Matrix matrix = self.at(pointer(source));
+            "big_bit_order"_a, "floats"_a, "integers"_a, "codes"_a);
+    using Optional = std::optional<Matrix>;
+    nb::class_<Blocks>(module, "Blocks").def(nb::init<Index, Index>());
+    nb::class_<Scales>(module, "Scales")
+        .def(nb::init<Optional, Optional, Optional, Optional, Axis, Blocks, Blocks, bool>(), nb::kw_only(),
+             "scale"_a.none(), "zero"_a.none(), "global_scale"_a.none(), "group_index"_a.none(), "group_axis"_a,
+             "down"_a, "across"_a, "needs_float64"_a);
+    nb::class_<ScaledMatrix>(module, "ScaledMatrix")
+        .def(nb::init<Matrix, std::optional<Scales>>(), "codes"_a, "scales"_a.none())
+        .def("decode", [](const ScaledMatrix& self, Address source, std::array<Address, 4> scales,
+                          std::array<Index, 4> block, Number number, Address target, int threads) {
+            const ScaledMatrix matrix = self.at(pointer(source), scale_addresses(scales.data()));
             const Index row = block[0], column = block[2], columns = block[3];
             for_row_blocks(block[1], columns, threads, [&](Index first, Index count) {
                 with_operand_type(number, [&](auto zero) {
                     for (Index i = first; i < first + count; ++i) {
-                        read_row(matrix, row + i, column, columns, pointer<decltype(zero)>(target) + i * columns);
+                        read_values(matrix, row + i, column, columns, pointer<decltype(zero)>(target) + i * columns);
                     }
                 });
             });
@@ -173,9 +188,12 @@ void bind_epilogue(nb::module_& module) {
         .def(
             "__init__",
             [](Epilogue* self, Matrix out, std::optional<Matrix> c, std::optional<Matrix> bias, bool has_alpha,
-               Activation activation,
-               bool bypass_cache) { new (self) Epilogue{out, c, bias, has_alpha, activation, bypass_cache, {}, {}}; },
-            nb::kw_only(), "out"_a, "c"_a.none(), "bias"_a.none(), "has_alpha"_a, "activation"_a, "bypass_cache"_a)
+               Activation activation, bool bypass_cache, std::optional<Scales> a_scales,
+               std::optional<Scales> b_scales) {
+                new (self) Epilogue{out, c, bias, has_alpha, activation, bypass_cache, {a_scales, b_scales}, {}, {}};
+            },
+            nb::kw_only(), "out"_a, "c"_a.none(), "bias"_a.none(), "has_alpha"_a, "activation"_a, "bypass_cache"_a,
+            "a_scales"_a.none(), "b_scales"_a.none())
         .def("apply", [](const Epilogue& self, Address sums, Number number, std::array<Index, 4> block,
                          std::array<Address, 3> out_c_bias, Scalar alpha, Scalar beta, int threads) {
             const Epilogue epilogue =
@@ -191,23 +209,26 @@ void bind_epilogue(nb::module_& module) {
 void bind_nest(nb::module_& module) {
     module.attr("SUMS_BYTES") = sums_bytes;
     module.attr("GATHER_BYTES") = gather_bytes;
+    module.attr("SCALED_COLUMNS") = scaled_columns;
     nb::class_<Operand>(module, "Operand")
-        .def(nb::init<Matrix, bool, std::int64_t, Index, Index, Index, Index>(), nb::kw_only(), "matrix"_a, "flip"_a,
-             "sum_factor"_a, "offset"_a, "slots"_a, "slot_bytes"_a, "panel_bytes"_a);
+        .def(nb::init<ScaledMatrix, int, bool, std::int64_t, Index, Index, Index, Index>(), nb::kw_only(), "matrix"_a,
+             "position"_a, "flip"_a, "sum_factor"_a, "offset"_a, "slots"_a, "slot_bytes"_a, "panel_bytes"_a);
     nb::class_<Nest>(module, "Nest")
         .def(nb::init<Kernel, Operand, Operand, Epilogue, Index, Access, bool, Number, Number, bool, std::int64_t,
                       std::int64_t, Index, Index, Index, Index, Index, Index>(),
              nb::kw_only(), "kernel"_a, "a"_a, "b"_a, "epilogue"_a, "k"_a, "access"_a, "across"_a, "weights"_a, "sum"_a,
              "widens"_a, "scale"_a, "constant"_a, "block_rows"_a, "strip_columns"_a, "depth_block"_a, "task_columns"_a,
              "tasks_per_thread"_a, "pieces_per_round"_a)
-        .def("run", [](const Nest& self, const nb::bytes& pieces, Address a, Address b, Address out, Address c,
-                       Address bias, Address workspace, Scalar alpha, Scalar beta, int threads) {
-            const Call call{pointer(a),    pointer(b),         pointer(out), pointer(c),
-                            pointer(bias), pointer(workspace), alpha,        beta};
-            const auto* const first = static_cast<const Piece*>(pieces.data());
-            const Index count = pieces.size() / sizeof(Piece);
-            run_released(threads, [&](Team& team) { return self.run(first, count, call, team); });
-        });
+        .def("run",
+             [](const Nest& self, const nb::bytes& pieces, Address a, Address b, Address out, Address c, Address bias,
+                Address workspace, std::array<Address, 8> scales, Scalar alpha, Scalar beta, int threads) {
+                 const Call call{pointer(a), pointer(b),    pointer(out),
+                                 pointer(c), pointer(bias), pointer(workspace),
+                                 alpha,      beta,          {scale_addresses(&scales[0]), scale_addresses(&scales[4])}};
+                 const auto* const first = static_cast<const Piece*>(pieces.data());
+                 const Index count = pieces.size() / sizeof(Piece);
+                 run_released(threads, [&](Team& team) { return self.run(first, count, call, team); });
+             });
 }
 
 }  // namespace

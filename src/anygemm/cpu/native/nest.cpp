@@ -27,11 +27,17 @@ struct Side {
     const Operand& operand;
     PanelShape shape;
     Byte* data;
-    Byte* workspace;
+    const Call& call;
     Lines (*lines_of)(const Piece&);
     void (*arrange)(Byte*, Index);
 
-    Byte* panels(Index piece) const { return workspace + operand.offset + piece % operand.slots * operand.slot_bytes; }
+    Byte* panels(Index piece) const {
+        return call.workspace + operand.offset + piece % operand.slots * operand.slot_bytes;
+    }
+
+    ScaledMatrix matrix(const Piece& piece) const {
+        return operand.matrix.at(data + lines_of(piece).offset, call.scales_of(piece, operand.position));
+    }
 
     std::int64_t* line_sums(Index piece) const {
         return operand.sum_factor ? reinterpret_cast<std::int64_t*>(panels(piece) + operand.panel_bytes) : nullptr;
@@ -47,8 +53,10 @@ struct Side {
     }
 
     bool is_packed(const Piece* pieces, Index piece) const {
-        return operand.slots == 0 ||
-               (piece >= operand.slots && lines_of(pieces[piece]) == lines_of(pieces[piece - operand.slots]));
+        if (operand.slots == 0 || piece < operand.slots) return operand.slots == 0;
+        const Piece &now = pieces[piece], &before = pieces[piece - operand.slots];
+        return lines_of(now) == lines_of(before) &&
+               (!operand.matrix.scales || now.scales[operand.position] == before.scales[operand.position]);
     }
 
     void run_pack_task(const Piece* pieces, Index piece, Index task, Index k) const {
@@ -58,7 +66,7 @@ struct Side {
         if (count <= 0 || is_packed(pieces, piece)) return;
         Byte* const to = panels(piece) + first / shape.width * shape.bytes();
         std::int64_t* const sums = operand.sum_factor ? line_sums(piece) + first : nullptr;
-        pack(shape, {operand.matrix.at(data + lines.offset), k, lines.first + first, count, operand.flip, to, sums});
+        pack(shape, {matrix(pieces[piece]), k, lines.first + first, count, operand.flip, to, sums});
         if (arrange) arrange(to, divide_up(count, shape.width) * shape.bytes());
     }
 };
@@ -82,10 +90,8 @@ public:
           depth_(round_up(filled_, kernel_.depth_step)),
           size_(size_of(kernel_.number)),
           sum_size_(nest.widens ? 4 : size_of(nest.sum)),
-          a_{nest.a,           {kernel_.number, kernel_.rows, kernel_.a_group, depth_}, call.a, call.workspace, rows_of,
-             kernel_.arrange_a},
-          b_{nest.b, {kernel_.number, kernel_.columns, kernel_.b_group, depth_}, call.b, call.workspace, columns_of,
-             nullptr} {}
+          a_{nest.a, {kernel_.number, kernel_.rows, kernel_.a_group, depth_}, call.a, call, rows_of, kernel_.arrange_a},
+          b_{nest.b, {kernel_.number, kernel_.columns, kernel_.b_group, depth_}, call.b, call, columns_of, nullptr} {}
 
     bool pack_round(Index first, Index end, Team& team) const {
         if (nest_.k == 0) return true;
@@ -128,8 +134,11 @@ private:
         const Index rows = std::min<Index>(height, piece.rows - row),
                     end = std::min<Index>(column + span, piece.columns);
         if (rows <= 0) return;
-        const Epilogue epilogue = nest_.epilogue.at(call_.out + piece.out, call_.c + piece.c, call_.bias + piece.bias,
-                                                    call_.alpha, call_.beta);
+        Epilogue epilogue = nest_.epilogue.at(call_.out + piece.out, call_.c + piece.c, call_.bias + piece.bias,
+                                              call_.alpha, call_.beta);
+        for (int position = 0; position < 2; ++position) {
+            if (auto& scales = epilogue.scales[position]) scales = scales->at(call_.scales_of(piece, position));
+        }
 
         alignas(64) Byte sums[sums_bytes];
         if (kernel_.enter) kernel_.enter();
@@ -183,7 +192,7 @@ private:
 
     void multiply_stream(const Strip& strip) const {
         const Piece& piece = pieces_[strip.piece];
-        const Matrix b = nest_.b.matrix.at(call_.b + piece.b);
+        const ScaledMatrix b = b_.matrix(piece);
         const Index column = piece.column + strip.column;
         Block block{};
         block.sums = strip.sums, block.sums_stride = strip.stride;
@@ -200,13 +209,36 @@ private:
                 block.b_stride = nest_.across ? b.column_stride : b.row_stride;
                 block.b = b.data + (nest_.across ? element : column) * block.b_stride +
                           (nest_.across ? column : element) * b.bits / 8;
-                kernel_.multiply(block);
+                nest_.access == Access::scaled ? multiply_scaled(block, *b.scales, column, k) : kernel_.multiply(block);
             }
             if (nest_.widens) widen(strip, 0, strip.columns);
         }
     }
 
-    void gather_along(Block block, const Matrix& b, Index column, Index k) const {
+    // `k` starts a group, unless one group covers all of K.
+    void multiply_scaled(Block block, const Scales& from, Index column, Index k) const {
+        constexpr Index most_groups = gather_bytes / (2 * scaled_columns * sizeof(float));
+        float scales[scaled_columns][most_groups], zeros[scaled_columns][most_groups], global_scale = 1;
+        const Index columns = block.columns, first_group = k / from.across.size;
+        const Index groups = divide_up(block.depth, from.across.size);
+        block.scales = scales[0], block.zeros = zeros[0], block.scales_stride = most_groups;
+        block.group = std::min(from.across.size, block.depth);
+        if (from.global_scale) read_row(*from.global_scale, 0, 0, 1, &global_scale);
+
+        for (Index first = 0; first < columns; first += scaled_columns) {
+            block.columns = std::min(scaled_columns, columns - first);
+            for (Index j = 0; j < block.columns; ++j) {
+                const Index row = (column + first + j) / from.down.size;
+                read_row(*from.scale, row, first_group, groups, scales[j]);
+                if (from.zero) read_row(*from.zero, row, first_group, groups, zeros[j]);
+                for (Index group = 0; from.global_scale && group < groups; ++group) scales[j][group] *= global_scale;
+            }
+            kernel_.multiply(block);
+            block.b += scaled_columns * block.b_stride, block.sums = static_cast<float*>(block.sums) + scaled_columns;
+        }
+    }
+
+    void gather_along(Block block, const ScaledMatrix& b, Index column, Index k) const {
         alignas(64) Byte buffer[gather_bytes];
         block.b = buffer, block.b_stride = block.depth * size_of(nest_.weights);
         const Index columns = block.columns, together = gather_bytes / block.b_stride / 8 * 8;
@@ -219,7 +251,7 @@ private:
         }
     }
 
-    void gather_across(Block block, const Matrix& b, Index column, Index k) const {
+    void gather_across(Block block, const ScaledMatrix& b, Index column, Index k) const {
         alignas(64) Byte buffer[gather_bytes];
         block.b = buffer, block.b_stride = block.columns * size_of(nest_.weights);
         const Index depth = block.depth, together = gather_bytes / block.b_stride / 4 * 4;

@@ -8,18 +8,22 @@ namespace anygemm {
 
 // The bytes of sums, and of gathered weights, that each thread keeps on its stack.
 constexpr Index sums_bytes = 64 << 10, gather_bytes = 16 << 10;
+constexpr Index scaled_columns = 16;  // The lines of b whose scales are decoded together.
 
 // A rectangle of one product of the batch, small enough for its operands to fit the workspace.
 struct Piece {
     std::int64_t a, b, out, c, bias;  // The byte offset of each matrix of that product.
     std::int64_t row, rows, column, columns;
+    std::array<std::int64_t, 3> scales[2];  // The offsets of the scale, zero and global scale of each caller's operand.
 };
 
-// How the kernel gets at b: in packed panels, in place, or through a small buffer of decoded lines.
-enum class Access { packed, in_place, gathered };
+// How the kernel gets at b: in packed panels, in place (its scales decoded, for a scaled kernel), or through a small
+// buffer of decoded lines.
+enum class Access { packed, in_place, scaled, gathered };
 
 struct Operand {
-    Matrix matrix;  // [lines, k]
+    ScaledMatrix matrix;  // [lines, k]
+    int position;         // Which of the caller's operands it is: a transposed product exchanges them.
     bool flip;
     std::int64_t sum_factor;  // What each line's sum is multiplied by and added to the results; see `Nest::scale`.
     // Piece i is packed into slot i % slots, unless the slot holds those lines already. Line sums follow the panels.
@@ -29,6 +33,13 @@ struct Operand {
 struct Call {
     Byte *a, *b, *out, *c, *bias, *workspace;
     std::complex<double> alpha, beta;
+    ScaleAddresses scales[2];
+
+    ScaleAddresses scales_of(const Piece& piece, int position) const {
+        ScaleAddresses addresses = scales[position];
+        for (int i = 0; i < 3; ++i) addresses[i] += piece.scales[position][i];
+        return addresses;
+    }
 };
 
 struct Nest {

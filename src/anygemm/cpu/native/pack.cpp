@@ -106,7 +106,7 @@ void pack_along(const PanelShape& shape, const PackTask& task) {
 template <class T, int Run>
 void pack_across(const PanelShape& shape, const PackTask& task) {
     constexpr Index prefetch_rows = 16;
-    const Matrix source = task.source.transposed();
+    const ScaledMatrix source = task.source.transposed();
     const Index lines = task.lines, padded_lines = round_up(lines, shape.width), width = shape.width,
                 group = shape.group;
     T rows[Run][most_task_lines] = {}, words[most_task_lines][Run];
@@ -123,7 +123,7 @@ void pack_across(const PanelShape& shape, const PackTask& task) {
                 __builtin_prefetch(ahead);
                 __builtin_prefetch(ahead + (lines - 1) * source.column_stride);
             }
-            read_row(source, k + i, task.first_line, lines, rows[i]);
+            read_values(source, k + i, task.first_line, lines, rows[i]);
         }
         if constexpr (std::is_same_v<T, Byte>) {
             if (std::int64_t* const __restrict sums = task.line_sums) {
@@ -160,12 +160,12 @@ bool runs_across(const PanelShape& shape, const PackTask& task) {
 
 }  // namespace
 
-void read_patch(Number number, const Matrix& source, Index k, Patch patch, Byte* to, Index stride) {
+void read_patch(Number number, const ScaledMatrix& source, Index k, Patch patch, Byte* to, Index stride) {
     const Index each = elements_in(number), first = each * patch.first, count = std::min(each * patch.count, k - first);
     if (each == 1) {
         return with_operand_type(number, [&](auto zero) {
             for (Index i = 0; i < patch.lines; ++i)
-                read_row(source, patch.line + i, first, count, reinterpret_cast<decltype(zero)*>(to + i * stride));
+                read_values(source, patch.line + i, first, count, reinterpret_cast<decltype(zero)*>(to + i * stride));
         });
     }
     for (Index i = 0; i < patch.lines;) {

@@ -1,7 +1,7 @@
 // Packing: from an operand as the caller has it to the panels that a kernel reads.
 #pragma once
 
-#include "matrix.h"
+#include "scales.h"
 
 namespace anygemm {
 
@@ -14,7 +14,7 @@ struct PanelShape {
 };
 
 struct PackTask {
-    Matrix source;  // [lines, k]
+    const ScaledMatrix& source;  // [lines, k]
     Index k;
     Index first_line, lines;  // At most `lines_per_task`.
     bool flip;  // Flips the top bit of bytes, which moves them by 128 into the range that the kernel takes.
@@ -36,6 +36,6 @@ struct Patch {
 };
 
 // Reads a patch of a matrix whose lines have `k` elements. The lines land `stride` bytes apart.
-void read_patch(Number number, const Matrix& source, Index k, Patch patch, Byte* to, Index stride);
+void read_patch(Number number, const ScaledMatrix& source, Index k, Patch patch, Byte* to, Index stride);
 
 }  // namespace anygemm

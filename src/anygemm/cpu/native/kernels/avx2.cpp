@@ -1,7 +1,7 @@
 // AVX2, with FMA, F16C and POPCNT.
 #include <immintrin.h>
 
-#include "stream.h"
+#include "scaled.h"
 
 namespace anygemm {
 namespace {
@@ -205,6 +205,7 @@ constexpr Kernel kernels[] = {
     tile_kernel<Float64, 6, 2>("tile float64", "vfmadd231pd", Number::float64),
     {"dot float32 e4m3", "vfmadd231ps", multiply_dot<LeanE4m3Product>, Number::float32, 1, 1, 32, 1, 32, false,
      evens_then_odds},
+    SCALED_KERNELS(Avx2, "vfmadd231ps"),
     STREAM_KERNELS(Avx2, "vfmadd231ps", "vpmaddwd", "popcnt"),
 };
 

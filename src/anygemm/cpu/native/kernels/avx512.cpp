@@ -1,7 +1,7 @@
 // AVX-512 F, BW, DQ and VL, with VNNI and VPOPCNTDQ.
 #include <immintrin.h>
 
-#include "stream.h"
+#include "scaled.h"
 
 namespace anygemm {
 namespace {
@@ -90,6 +90,7 @@ constexpr Kernel kernels[] = {
     tile_kernel<Float32, 12, 2>("tile float32", "vfmadd231ps", Number::float32),
     tile_kernel<Float64, 12, 2>("tile float64", "vfmadd231pd", Number::float64),
     stream_kernel("dot float32 e4m3", "vfmadd231ps", multiply_dot<E4m3Product<Avx512>>, Number::float32),
+    SCALED_KERNELS(Avx512, "vfmadd231ps"),
     STREAM_KERNELS(Avx512, "vfmadd231ps", "vpdpwssd", "vpopcntq"),
 };
 

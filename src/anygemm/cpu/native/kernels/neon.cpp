@@ -1,7 +1,7 @@
 // 64-bit Arm NEON, with the dot-product extension.
 #include <arm_neon.h>
 
-#include "stream.h"
+#include "scaled.h"
 
 namespace anygemm {
 namespace {
@@ -91,6 +91,7 @@ constexpr Kernel kernels[] = {
     tile_kernel<Float32, 5, 4>("tile float32", "fmla", Number::float32),
     tile_kernel<Float64, 5, 4>("tile float64", "fmla", Number::float64),
     stream_kernel("dot float32 e4m3", "fmla", multiply_dot<E4m3Product<Neon>>, Number::float32),
+    SCALED_KERNELS(Neon, "fmla"),
     STREAM_KERNELS(Neon, "fmla", "smlal", "cnt"),
 };
 
