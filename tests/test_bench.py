@@ -11,7 +11,7 @@ import pytest
 from anygemm.arrays.library import HOST
 from anygemm.cli import main
 from anygemm.cli.bench import cases, cpu_peers
-from anygemm.cli.bench.cases import CASES, Case, select_cases
+from anygemm.cli.bench.cases import CASES, Case, DecodeCase, select_cases
 from anygemm.cli.bench.check import Samples, WrongResult, group_ends
 from anygemm.cli.bench.cpu import CpuBench
 from anygemm.cli.bench.precompile import plan_case
@@ -24,11 +24,17 @@ from anygemm.formats.table import Format
 
 def shrunk(case):
     """The same kind of case, at a size that PyTorch takes on every device."""
+    if isinstance(case, DecodeCase):
+        return dataclasses.replace(case, n=384, k=256, layers=2, heads=4, cached_heads=2, vocabulary=50, context=9)
     return dataclasses.replace(case, m=min(case.m, 40), n=48, k=256, batch=min(case.batch, 3), preference=None)
 
 
 def distinct_kinds(device):
     return list({shrunk(case).name: shrunk(case) for case in CASES[device] if not case.preference}.values())
+
+
+def unscaled(table):
+    return [case for case in table if type(case) is Case]
 
 
 def widen(values):
@@ -41,7 +47,7 @@ def test_case_names_are_distinct(device):
 
 
 def test_filters_add_up_and_keep_the_tables_order():
-    names = [case.name for case in select_cases("cuda", ["mma_sync", "int4"])]
+    names = [case.name for case in select_cases("cuda", ["mma_sync", "int4 8192"])]
     assert names == ["int4 8192x8192x8192", "bfloat16 4096x4096x4096 mma_sync", "int8 4096x4096x4096 mma_sync"]
 
 
@@ -108,22 +114,39 @@ def test_a_record_derives_rate_share_and_verdict():
     assert (record["operations_per_second"], record["share_of_limit"], record["meets_target"]) == (1000, 0.25, False)
 
 
-@pytest.mark.parametrize("case", distinct_kinds("cuda"), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", unscaled(distinct_kinds("cuda")), ids=lambda case: case.name)
 def test_the_gpu_cases_operands_and_calls_are_right_on_the_cpu(case):
     pytest.importorskip("torch")
     from anygemm.cli.bench.torch_operands import TorchOperands
 
     operands = TorchOperands(case, "cpu")
     for contender in (operands.peer(), operands.ours()):
-        result = contender.bind(contender.a.clone(), contender.b.clone())()
-        operands.samples.check(result, contender.format)
-        assert contender.b.stride(-1 if case.row_major_b else -2) == 1
+        result = contender.bind(*(each.clone() for each in contender.inputs))()
+        contender.check(result)
+        assert contender.inputs[1].stride(-1 if case.row_major_b else -2) == 1
     assert operands.sku().formats == (case.format, case.format, case.gpu_result)
     assert Format(result.dtype) is case.gpu_result
     assert plan_case(case, HOST)[0].sku == operands.sku()
 
 
-@pytest.mark.parametrize("case", CASES["cuda"], ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [case for case in distinct_kinds("cuda") if type(case) is not Case], ids=lambda case: case.name
+)
+def test_the_quantized_cases_are_right_on_the_cpu_and_their_checks_can_fail(case):
+    pytest.importorskip("torch")
+    from anygemm.cli.bench.work import work_of
+
+    work = work_of(case, "cpu")
+    has_cpu_peer = not (isinstance(case, cases.ScaledCase) and case.format is Format.e4m3)
+    for contender in (work.ours(), work.peer())[: 1 + has_cpu_peer]:
+        result = contender.bind(*(each.clone() for each in contender.inputs))()
+        contender.check(result)
+        result.data.zero_()
+        with pytest.raises(WrongResult):
+            contender.check(result)
+
+
+@pytest.mark.parametrize("case", unscaled(CASES["cuda"]), ids=lambda case: case.name)
 def test_every_gpu_case_has_a_plan_on_hopper(case):
     plan, _ = plan_case(case, "sm_90")
     assert (plan.sku.backend, plan.descriptor.k, plan.descriptor.grouped) == ("cuda", case.k, bool(case.groups))

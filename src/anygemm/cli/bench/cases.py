@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from anygemm.contract.preference import Preference
 from anygemm.errors import InvalidProblem
@@ -73,6 +73,79 @@ class Case:
         return self.batch * (operands * self.format.bits + self.m * self.n * out_format.bits) // 8
 
 
+class Scheme(NamedTuple):
+    """The arguments of `quantize` for one operand, and the bits that a code and its share of a scale take."""
+
+    name: str
+    format: str
+    block: tuple[int, int] | None
+    bits: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ScaledCase(Case):
+    """A product of quantized operands. `format` is that of the instruction, and of `a` where it has no scheme."""
+
+    w_scheme: Scheme
+    a_scheme: Scheme | None = None
+    prepared: bool = True  # If not, the peer is the same product with a prepared weight.
+    bias_and_gelu: bool = False
+
+    @property
+    def name(self) -> str:
+        left = self.a_scheme.name if self.a_scheme else self.format
+        notes = ("" if self.prepared else " unprepared") + (" bias gelu" if self.bias_and_gelu else "")
+        return f"scaled {left} x {self.w_scheme.name} {self.m}x{self.n}x{self.k}{notes}"
+
+    @property
+    def gpu_result(self) -> Format:
+        return Format.bfloat16
+
+    def traffic_bytes(self, out_format: Format) -> int:
+        a_bits = self.a_scheme.bits if self.a_scheme else self.format.bits
+        return int((self.m * a_bits + self.n * self.w_scheme.bits) * self.k + self.m * self.n * out_format.bits) // 8
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizeCase(Case):
+    """`quantize` of `[m, k]` bfloat16 to `format` by rows, beside a copy that moves as many bytes."""
+
+    @property
+    def name(self) -> str:
+        return f"quantize bfloat16 to {self.format} by rows {self.m}x{self.k}"
+
+    @property
+    def operations(self) -> int:
+        return 0
+
+    def traffic_bytes(self, out_format: Format) -> int:
+        return self.m * self.k * (16 + self.format.bits) // 8 + 4 * self.m
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DecodeCase(Case):
+    """One step of a decoder with `format` weights, for `m` tokens; `n` is its feed-forward width and `k` its own."""
+
+    layers: int = 32
+    heads: int = 32
+    cached_heads: int = 8
+    vocabulary: int = 128256
+    context: int = 1024
+
+    @property
+    def name(self) -> str:
+        return f"decode step {self.format} {self.note}"
+
+    @property
+    def operations(self) -> int:
+        return 0
+
+
+_INT4 = Scheme("int4/128", "int4", (1, 128), 4.25)
+_INT8_ROWS, _FP8_ROWS = Scheme("int8/row", "int8", (1, -1), 8), Scheme("e4m3/row", "e4m3", (1, -1), 8)
+_FP8_GROUPS, _FP8_BLOCKS = Scheme("e4m3/128", "e4m3", (1, 128), 8.25), Scheme("e4m3/128x128", "e4m3", (128, 128), 8)
+_MXFP4, _MXFP8 = Scheme("mxfp4", "mxfp4", None, 4.25), Scheme("mxfp8", "mxfp8", None, 8.25)
+_NVFP4 = Scheme("nvfp4", "nvfp4", None, 4.5)
 _LARGE, _MEDIUM = (8192, 8192, 8192), (4096, 4096, 4096)
 _LAYER = (14336, 4096)  # N and K of a Llama 3 8B feed-forward weight.
 _MMA_SYNC, _FAST = Preference(pipeline="mma_sync"), Preference(fast_accumulate=True)
@@ -107,6 +180,19 @@ CASES: dict[Device, tuple[Case, ...]] = {
         *(Case(Format.int8, m, *_LAYER, 1.7, "skinny", peer_format=Format.bfloat16) for m in (1, 16)),
         Case(Format.bfloat16, 14336, 16, 4096, note="skinny"),
         Case(Format.bfloat16, 64, 64, 64, 1 / 1.5, "host time", host_time=True),
+        *(
+            ScaledCase(Format.bfloat16, m, *_LAYER, target, w_scheme=_INT4)
+            for m, target in ((1, 2.5), (16, 2.5), (128, 1.3), (4096, 0.9))
+        ),
+        *(ScaledCase(Format.bfloat16, m, *_LAYER, 1 / 1.5, w_scheme=_INT4, prepared=False) for m in (1, 16)),
+        *(ScaledCase(Format.bfloat16, m, *_LAYER, 2.3, w_scheme=_MXFP4) for m in (1, 16)),
+        *(ScaledCase(Format.bfloat16, 16, *_LAYER, w_scheme=each) for each in (_NVFP4, _INT8_ROWS, _FP8_ROWS)),
+        ScaledCase(Format.int8, *_MEDIUM, 1.45, a_scheme=_INT8_ROWS, w_scheme=_INT8_ROWS, bias_and_gelu=True),
+        ScaledCase(Format.e4m3, *_MEDIUM, 0.95, a_scheme=_FP8_ROWS, w_scheme=_FP8_ROWS),
+        ScaledCase(Format.e4m3, *_MEDIUM, 0.95, a_scheme=_FP8_GROUPS, w_scheme=_FP8_BLOCKS),
+        *(ScaledCase(Format.bfloat16, *_LARGE, 0.85, a_scheme=each, w_scheme=each) for each in (_MXFP8, _MXFP4)),
+        *(QuantizeCase(format, 8192, 1, 8192, 0.75) for format in (Format.int8, Format.e4m3)),
+        DecodeCase(Format.int4, 1, *_LAYER, 1.5, "Llama 3 8B"),
     ),
     "cpu": (
         Case(Format.bin, 2048, 16384, 1024, 3.5, cpu_peers=("NumKong", "faiss"), avx512_target=1.0),
@@ -114,6 +200,7 @@ CASES: dict[Device, tuple[Case, ...]] = {
         Case(Format.int8, 2048, 2048, 2048, note="any peer", cpu_peers=_INT8_PEERS, avx512_target=1.0),
         Case(Format.int8, 1, 4096, 4096, note="skinny", cpu_peers=_INT8_PEERS),
         Case(Format.e4m3, 1, 4096, 4096, 3.0, "skinny", cpu_peers=("NumKong",), avx512_target=3.0),
+        ScaledCase(Format.float32, 1, 4096, 4096, 2.5, w_scheme=_INT4, cpu_peers=("float32 BLAS",), avx512_target=2.5),
     ),
 }
 

@@ -1,5 +1,6 @@
 """Checks sampled elements of a result, so that a wrong kernel is never timed. Takes NumPy and PyTorch arrays."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -43,10 +44,13 @@ class Samples:
         self._distances = np.array((left != right).sum(-1).tolist())
         self._typical_sum = float(((left * right) ** 2).sum(-1).mean()) ** 0.5
 
-    def check(self, result: Any, format: Format) -> None:
+    def check(self, result: Any, format: Format, gelu_after_bias: Any = None) -> None:
         """Raise `WrongResult` unless `result` is the product of the operands, held in `format`."""
         got = np.array(self._widen(result.reshape(-1, self._case.n)[self._rows, self._columns]).tolist())
         expected = self._distances if format is Format.bin else self._dots
+        if gelu_after_bias is not None:
+            sums = expected + self._widen(gelu_after_bias[self._columns]).tolist()
+            expected = np.array([each * (1 + math.erf(each / math.sqrt(2))) / 2 for each in sums])
         allowed = np.zeros_like(got)
         if not format.is_integer:
             slack = _FAST_ACCUMULATE_SLACK if self._case.fast_accumulate else _SLACK.get(format, _NARROW_FLOAT_SLACK)

@@ -6,10 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 import anygemm as ag
+from anygemm.arrays.numpy_arrays import numpy_dtype
+from anygemm.cli.bench.cases import ScaledCase
 from anygemm.cli.bench.check import Samples, WrongResult
 from anygemm.cli.bench.cpu_peers import PEERS, Array
 from anygemm.cli.bench.row import Row, summarize
@@ -22,8 +23,8 @@ class CpuBench:
 
     method = (
         "Wall clock, on the same inputs at every call. Both sides write into a result that already exists. "
-        "The peers' weights are packed once, untimed; ours are not prepared. Where several peers are exact, "
-        "the fastest counts. No hardware limit is known."
+        "The peers' weights are packed once, untimed; ours are prepared only where they are scaled. "
+        "Where several peers are exact, the fastest counts. No hardware limit is known."
     )
     packages: tuple[str, ...] = ("numkong", "faiss-cpu", "onnxruntime", "torch")
     burst_seconds = 0.1
@@ -38,9 +39,13 @@ class CpuBench:
         row.target = case.avx512_target if ag.get_instruction_set() in ("avx512", "amx") else case.target
         a, a_values = _random(random, case.format, case.m, case.k)
         w, w_values = _random(random, case.format, case.n, case.k)
+        operands: tuple[Any, Any] = (ag.view(a, "bin"), ag.view(w, "bin").T) if case.format is Format.bin else (a, w.T)
+        if isinstance(case, ScaledCase):
+            weight = ag.prepare(ag.quantize(w, case.w_scheme.format, block=case.w_scheme.block))
+            w = w_values = ag.dequantize(weight)
+            operands = (a, weight.T)
         samples = Samples(case, a_values, w_values, lambda values: values.astype(np.float64))
         out = np.empty((case.m, case.n), np.int32 if case.format.is_integer else np.float32)  # NumKong's types.
-        operands: tuple[Any, Any] = (ag.view(a, "bin"), ag.view(w, "bin").T) if case.format is Format.bin else (a, w.T)
         sku = ag.plan(*operands, out=out).sku
         row.kernel, row.passes = f"{sku.kernel} [{sku.instruction}]", sku.passes
         ours = partial(ag.matmul, *operands, out=out)
@@ -79,7 +84,7 @@ def _random(random: np.random.Generator, format: Format, rows: int, k: int) -> t
     if format is Format.int8:
         values = random.integers(-128, 128, size=(rows, k), dtype=np.int8)
     else:
-        values = random.standard_normal((rows, k), np.float32).astype(getattr(ml_dtypes, str(format.dtype_name)))
+        values = random.standard_normal((rows, k), np.float32).astype(numpy_dtype(format))
     return values, values
 
 

@@ -56,6 +56,11 @@ def _torch(a: Array, w: Array, threads: int) -> Peer:
     return Peer(partial(torch._int_mm, torch.from_numpy(a), torch.from_numpy(w).T, out=out), out.numpy)
 
 
+def _blas(a: Array, w: Array, threads: int) -> Peer:
+    out = np.empty((len(a), len(w)), np.float32)
+    return Peer(partial(np.matmul, a, w.T, out=out), lambda: out)
+
+
 def _onnxruntime(a: Array, w: Array, threads: int, *, signed_weights: bool) -> Peer:
     """int8 as uint8 with a zero point of 128. Signed weights are faster, but saturate on chips without VNNI."""
     import onnxruntime
@@ -108,6 +113,7 @@ def _in_parallel(tasks: Sequence[Callable[[], object]]) -> Callable[[], None]:
 PEERS: dict[str, Callable[[Array, Array, int], Peer]] = {
     "NumKong": _numkong,
     "faiss": _faiss,
+    "float32 BLAS": _blas,
     "torch._int_mm": _torch,
     "onnxruntime u8u8": partial(_onnxruntime, signed_weights=False),
     "onnxruntime u8s8": partial(_onnxruntime, signed_weights=True),

@@ -8,10 +8,10 @@ import torch
 
 from anygemm import cuda
 from anygemm.cli.bench.cases import Case
-from anygemm.cli.bench.check import Samples
 from anygemm.cli.bench.row import Row, summarize
 from anygemm.cli.bench.timing import Timer, compare, wall_clock
-from anygemm.cli.bench.torch_operands import Contender, TorchOperands
+from anygemm.cli.bench.torch_operands import Contender
+from anygemm.cli.bench.work import work_of
 from anygemm.errors import DeviceError
 from anygemm.formats.table import Format
 
@@ -40,7 +40,8 @@ class GpuBench:
 
     method = (
         "Each side replays a CUDA graph of its public call, over copies of the inputs that fill the L2 cache three "
-        "times; nothing is prepared. Host time is wall clock, with no graph. The limit is the longer of two times: "
+        "times. Only quantized weights are prepared, once and untimed. Host time is wall clock, with no graph. "
+        "The limit is the longer of two times: "
         "the operations at an H100's measured instruction rate, and the bytes at the bandwidth of a copy."
     )
     packages: tuple[str, ...] = ("torch", "nvidia-cublas", "cuda-bindings", "nvidia-cuda-nvrtc")
@@ -69,37 +70,37 @@ class GpuBench:
         case = row.case
         row.target = case.target
         with torch.cuda.stream(self._stream):
-            operands = TorchOperands(case, "cuda")
-            sku = operands.sku()
-            row.kernel, row.passes = f"{sku.kernel} [{sku.instruction}]", sku.passes
-            ours = self._timer(case, operands.ours(), operands.samples)
+            work = work_of(case, "cuda")
+            if sku := work.sku():
+                row.kernel, row.passes = f"{sku.kernel} [{sku.instruction}]", sku.passes
+            ours = self._timer(case, work.ours())
             try:
-                contender = operands.peer()
-                row.peer, peer = contender.name, self._timer(case, contender, operands.samples)
+                contender = work.peer()
+                row.peer, peer = contender.name, self._timer(case, contender)
             except Exception as error:  # PyTorch refuses many shapes, and our own time is still of use.
                 row.peer_faults.append(summarize(error))
                 peer = None
             row.timing = compare(ours, peer, _HOST_BURST_SECONDS if case.host_time else _BURST_SECONDS)
-        if case.format in self._rates and not case.host_time:
+        if case.format in self._rates and case.operations and not case.host_time:
             compute_seconds = case.operations / (self._rates[case.format] * 1e12)
             row.limit_seconds = max(compute_seconds, case.traffic_bytes(case.gpu_result) / self._bandwidth)
 
-    def _timer(self, case: Case, contender: Contender, samples: Samples) -> Timer:
-        a, b = contender.a, contender.b
-        first = contender.bind(a, b)
-        samples.check(first(), contender.format)
+    def _timer(self, case: Case, contender: Contender) -> Timer:
+        inputs = contender.inputs
+        first = contender.bind(*inputs)
+        contender.check(first())
         if case.host_time:
             return _launch_timer(first)
-        copies = max(2, math.ceil(3 * self._cache_bytes / (a.nbytes + b.nbytes)))
-        calls = [first, *(contender.bind(a.clone(), b.clone()) for _ in range(copies - 1))]
+        copies = max(2, math.ceil(3 * self._cache_bytes / sum(each.nbytes for each in inputs))) if inputs else 1
+        calls = [first, *(contender.bind(*(each.clone() for each in inputs)) for _ in range(copies - 1))]
         _run_all(calls)  # Whatever is done once for an input must not be done while capturing.
         calls *= math.ceil(_GRAPH_SECONDS / _device_seconds(lambda: _run_all(calls), 1))
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=self._stream):
             result = _run_all(calls)
-        result.zero_()  # A launch that escaped the capture would otherwise pass, and take no time.
+        result.data.zero_()  # A launch that escaped the capture would otherwise pass, and take no time.
         graph.replay()
-        samples.check(result, contender.format)
+        contender.check(result)
         return Timer(_Replay(graph, calls), len(calls))
 
 

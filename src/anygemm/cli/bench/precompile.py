@@ -1,9 +1,10 @@
 """Compiles the GPU cases' kernels on every core. One after another, they would take longer than the timing does."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from anygemm.cli.bench.cases import Case
+from anygemm.cli.bench.cases import Case, DecodeCase
 from anygemm.contract.descriptor import Epilogue
 from anygemm.contract.program import Geometry, Runner
 from anygemm.devices import Device
@@ -13,10 +14,22 @@ from anygemm.planning import GemmPlan, plan_arrays
 
 
 def precompile(cases: Sequence[Case], device: int) -> None:
-    """Fill the kernel cache, launching nothing. A case that fails here fails again, and is reported, in its turn."""
+    """Fill the kernel cache, timing nothing. A case that fails here fails again, and is reported, in its turn."""
     with ThreadPoolExecutor() as pool:
         for case in cases:
-            pool.submit(lambda case: plan_case(case, device)[1](), case)
+            pool.submit(_compile, case, device)
+
+
+def _compile(case: Case, device: int) -> None:
+    if type(case) is Case:
+        plan_case(case, device)[1]()
+        return
+    from anygemm.cli.bench.work import work_of  # It needs PyTorch.
+
+    # These have kernels for making their operands too, so they are simply run once.
+    small = dataclasses.replace(case, layers=1, vocabulary=1) if isinstance(case, DecodeCase) else case
+    ours = work_of(small, f"cuda:{device}").ours()
+    ours.bind(*ours.inputs)()
 
 
 def plan_case(case: Case, device: Device) -> tuple[GemmPlan, Callable[[], Runner]]:

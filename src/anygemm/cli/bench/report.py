@@ -11,7 +11,7 @@ from anygemm.cli.terminal import plain_table
 def as_record(row: Row) -> dict[str, Any]:
     """A row in base units, with None for what is unknown."""
     case, timing = row.case, row.timing
-    ratio = timing.ratio if timing else None
+    ratio, has_rate = timing.ratio if timing else None, case.operations and not case.host_time
     return {
         "case": case.name,
         "format": case.format,
@@ -19,7 +19,7 @@ def as_record(row: Row) -> dict[str, Any]:
         "n": case.n,
         "k": case.k,
         "seconds": timing.seconds if timing else None,
-        "operations_per_second": case.operations / timing.seconds if timing and not case.host_time else None,
+        "operations_per_second": case.operations / timing.seconds if timing and has_rate else None,
         "share_of_limit": row.limit_seconds / timing.seconds if timing and row.limit_seconds else None,
         "peer": row.peer,
         "peer_seconds": timing.peer_seconds if timing else None,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -16,13 +16,25 @@ _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 class Contender(NamedTuple):
-    """`bind(a, b)` gives the call that multiplies these tensors, or copies of them."""
+    """`bind(*inputs)` gives the call to time, for these inputs or their clones. `check` raises for a wrong result."""
 
     name: str
-    format: Format
-    a: Any
-    b: Any
-    bind: Callable[[Any, Any], Callable[[], Any]]
+    inputs: tuple[Any, ...]
+    bind: Callable[..., Callable[[], Any]]
+    check: Callable[[Any], None]
+
+
+class Work(Protocol):
+    """The two sides of one case."""
+
+    def ours(self) -> Contender:
+        """The public call."""
+
+    def sku(self) -> KernelSku | None:
+        """What the public call runs, if it is one product."""
+
+    def peer(self) -> Contender:
+        """What it is compared with."""
 
 
 class TorchOperands:
@@ -34,7 +46,7 @@ class TorchOperands:
         self._a, self._a_values = self._random(case.a_rows)
         self._w, self._w_values = self._random(case.w_rows)
         self._offsets = torch.tensor(group_ends(case), dtype=torch.int32, device=device)
-        self.samples = Samples(case, self._a_values, self._w_values, torch.Tensor.double)
+        self._samples = Samples(case, self._a_values, self._w_values, torch.Tensor.double)
 
     def ours(self) -> Contender:
         """The public call."""
@@ -45,7 +57,7 @@ class TorchOperands:
                 return partial(ag.grouped_matmul, a, b, self._offsets, **options)
             return partial(ag.matmul, *self._views(a, b), **options)
 
-        return Contender("anygemm", case.format, self._a, self._as_b(self._w), bind)
+        return Contender("anygemm", (self._a, self._as_b(self._w)), bind, self._check(case.format))
 
     def sku(self) -> KernelSku:
         """What the public call runs."""
@@ -69,7 +81,10 @@ class TorchOperands:
             name = "torch.mm" if case.host_time else f"cuBLAS {format}"
             function = torch.bmm if case.batch > 1 else torch.mm
         a, w = self._a_values.to(_dtype(format)), self._w_values.to(_dtype(format))
-        return Contender(name, format, a, self._as_b(w), lambda a, b: partial(function, a, b))
+        return Contender(name, (a, self._as_b(w)), partial(partial, function), self._check(format))
+
+    def _check(self, format: Format) -> Callable[[Any], None]:
+        return partial(self._samples.check, format=format)
 
     def _options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"preference": self._case.preference} if self._case.preference else {}

@@ -1,0 +1,17 @@
+"""Which operands and calls each kind of GPU case has."""
+
+from anygemm.cli.bench.cases import Case, DecodeCase, QuantizeCase, ScaledCase
+from anygemm.cli.bench.decoder import DecodeWork
+from anygemm.cli.bench.scaled_operands import QuantizeWork, ScaledOperands
+from anygemm.cli.bench.torch_operands import TorchOperands, Work
+
+
+def work_of(case: Case, device: str) -> Work:
+    """Generate the data of a case on a device."""
+    if isinstance(case, ScaledCase):
+        return ScaledOperands(case, device)
+    if isinstance(case, QuantizeCase):
+        return QuantizeWork(case, device)
+    if isinstance(case, DecodeCase):
+        return DecodeWork(case, device)
+    return TorchOperands(case, device)

@@ -1,0 +1,72 @@
+"""The layer's product and its weight's values as PyTorch operators, which autograd and `torch.compile` can follow."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from anygemm.api import matmul
+from anygemm.formats.quantizing import RECIPES
+from anygemm.operands import dequantize
+from anygemm.prepared import Prepared
+from anygemm.quantization import quantize
+from anygemm.torch.weights import operand_of, read_layout
+
+_WEIGHT = "str layout, Tensor codes, Tensor? scale, Tensor? zero, Tensor? global_scale, Tensor? group_index"
+
+
+def activation_block(activations: str | None, layout: str) -> tuple[int, int] | None:
+    """One scale for each token, or for each of the weight's 2-D blocks along it. A recipe has its own."""
+    if activations is None or activations in RECIPES:
+        return None
+    rows, columns = read_layout(layout).block or (1, -1)
+    return 1, columns if rows > 1 else -1
+
+
+def product(x: Any, transposed: Prepared, bias: Any, activations: str | None, block: Sequence[int] | None) -> Any:
+    """`x @ transposed + bias`, in the type of `x`."""
+    left = x if activations is None else quantize(x, activations, block=block)
+    return matmul(left, transposed, bias=bias, out_format=x.dtype)
+
+
+@torch.library.custom_op(
+    "anygemm::linear", mutates_args=(), schema=f"(Tensor x, Tensor? bias, str? activations, {_WEIGHT}) -> Tensor"
+)
+def linear(x: Any, bias: Any, activations: str | None, layout: str, *arrays: Any) -> Any:
+    """`product`, for a weight in parts."""
+    x, bias = x.detach(), None if bias is None else bias.detach()
+    return product(x, operand_of(layout, arrays).T, bias, activations, activation_block(activations, layout))
+
+
+@linear.register_fake
+def _linear_result(x: Any, bias: Any, activations: str | None, layout: str, *arrays: Any) -> Any:
+    return x.new_empty((*x.shape[:-1], read_layout(layout).reading.shape[0]))
+
+
+@torch.library.custom_op("anygemm::values", mutates_args=(), schema=f"(ScalarType dtype, {_WEIGHT}) -> Tensor")
+def values(dtype: Any, layout: str, *arrays: Any) -> Any:
+    """The weight as a plain `[N, K]` tensor."""
+    return dequantize(operand_of(layout, arrays), dtype)
+
+
+@values.register_fake
+def _values_result(dtype: Any, layout: str, *arrays: Any) -> Any:
+    return arrays[0].new_empty(read_layout(layout).reading.shape, dtype=dtype)
+
+
+def _keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    _, _, _, ctx.layout, *arrays = inputs
+    ctx.save_for_backward(*arrays)
+
+
+def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+    """The rounding of activations counts as the identity, since its true gradient is zero."""
+    for_x, for_bias, *others = ctx.needs_input_grad
+    return (
+        gradient @ values(gradient.dtype, ctx.layout, *ctx.saved_tensors) if for_x else None,
+        gradient.sum_to_size(gradient.shape[-1]) if for_bias else None,
+        *(None for _ in others),
+    )
+
+
+linear.register_autograd(_backward, setup_context=_keep_weight)

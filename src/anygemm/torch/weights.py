@@ -1,0 +1,148 @@
+"""A layer's weight as plain tensors and a line of text, which is all that modules, graphs and state dicts can hold."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from anygemm.arrays.library import device_name
+from anygemm.arrays.reading import Reading
+from anygemm.arrays.scales import PART_NAMES, ScaleArrays
+from anygemm.arrays.tensor import Tensor, describe
+from anygemm.errors import BufferTooSmall, InvalidProblem, Unsupported
+from anygemm.files.parts import take_apart
+from anygemm.formats.table import Format
+from anygemm.operands import cast, dequantize, view
+from anygemm.prepared import Prepared, prepare
+
+PARTS = ("codes", *PART_NAMES)
+_STATE_VERSION = 1
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Weight(NamedTuple):
+    """A prepared weight. Its arrays follow `PARTS` and are integer views, which no cast of a model's floats touches.
+
+    With an `order`, column i is the original's column `order[i]`.
+    """
+
+    layout: str
+    arrays: Sequence[Any]
+    order: Any = None
+
+
+class Layout(NamedTuple):
+    """What `Weight.layout` says."""
+
+    reading: Reading
+    block: tuple[int, int] | None
+    dtypes: tuple[Any, ...]
+
+
+@functools.cache
+def read_layout(text: str) -> Layout:
+    """Parse a `Weight.layout`."""
+    format, shape, axis, block, dtypes = json.loads(text)
+    dtypes = tuple(name and getattr(torch, name) for name in dtypes)
+    return Layout(Reading(Format(format), tuple(shape), axis), block and tuple(block), dtypes)
+
+
+def hold(weight: Any) -> Weight:
+    """Prepare a weight of any library, on the device where it is."""
+    buffer = describe(weight, "weight")
+    if len(buffer.storage.shape) != 2 or buffer.storage.format.family == "complex":
+        raise InvalidProblem(
+            f"weight is {buffer.storage.format} of shape {buffer.storage.shape}; use a real matrix, [outputs, inputs]"
+        )
+    if buffer.library.name != "torch":
+        weight = _in_torch(weight, device_name(buffer.device))
+    with torch.no_grad():
+        tensor, order = _sorted_by_group(prepare(weight)._tensor)
+    arrays = [tensor.data, *(getattr(tensor, part) for part in PART_NAMES)]
+    dtypes = [None if array is None else str(array.dtype).removeprefix("torch.") for array in arrays]
+    layout = json.dumps([tensor.format, tensor.shape, tensor._reading.axis, tensor.block, dtypes])
+    return Weight(layout, [None if array is None else array.view(_INTEGERS[array.itemsize]) for array in arrays], order)
+
+
+def operand_of(layout: str, arrays: Sequence[Any]) -> Prepared:
+    """The `[N, K]` operand. It is built with no checks, since a compiled graph does so at every call."""
+    reading, block, dtypes = read_layout(layout)
+    codes, *parts = (dtype and array.view(dtype) for array, dtype in zip(arrays, dtypes, strict=True))
+    scales = ScaleArrays(tuple(parts), block, dtypes[-1] and -1) if any(dtypes[1:]) else None
+    return Prepared(Tensor(codes, reading, scales=scales))
+
+
+def to_state(weight: Weight) -> dict[str, Any]:
+    """The entries of a state dict, in the public layout."""
+    reading, block, dtypes = read_layout(weight.layout)
+    parts = {part: array.view(dtype) for part, array, dtype in zip(PARTS, weight.arrays, dtypes, strict=True) if dtype}
+    format, inputs = reading.format, reading.shape[1]
+    if weight.order is not None and block:
+        places = weight.order.argsort()
+        parts |= {"codes": _take_columns(Tensor(parts["codes"], reading), places), "group_index": places // block[1]}
+    parts["codes"] = parts["codes"][:, : -(-inputs * format.bits // 8) if format.is_packed else inputs].contiguous()
+    description = {"format": format, "shape": reading.shape, "block": block, "parts": list(parts)}
+    text = json.dumps({"version": _STATE_VERSION, **description})
+    parts["description"] = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+    return {f"weight_{part}": array for part, array in parts.items()}
+
+
+def from_state(state: Mapping[str, Any], prefix: str) -> tuple[Tensor, list[str]]:
+    """The weight that `to_state` wrote under a prefix, and the names of its entries."""
+    names = {part: name for part in (*PARTS, "description") if (name := f"{prefix}weight_{part}") in state}
+    parts = {part: state[name] for part, name in names.items()}
+    try:
+        description = json.loads(bytes(parts.pop("description").tolist()))
+        if description["version"] != _STATE_VERSION:
+            raise Unsupported(f"'{prefix}weight' has format version {description['version']!r}; upgrade anygemm")
+        codes, format = parts.pop("codes"), Format(description["format"])
+        if format is not Format.tf32 and Format(codes.dtype) is not (Format.uint8 if format.is_packed else format):
+            raise InvalidProblem(f"its {format} codes have been converted to {codes.dtype}")
+        if missing := set(description["parts"]) - names.keys():
+            raise InvalidProblem(f"it has no {missing.pop()!r}")
+        tensor = view(codes, format, shape=description["shape"], block=description["block"], **parts)
+    except (KeyError, TypeError, ValueError, BufferTooSmall) as error:
+        fault = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise InvalidProblem(f"'{prefix}weight' is damaged: {fault}") from error
+    for part, array in parts.items():
+        if not np.isfinite(np.asarray(view(array, array.dtype))).all():
+            raise InvalidProblem(f"{names[part]!r} holds NaN or infinity; scales must be finite")
+    return tensor, list(names.values())
+
+
+def from_numpy(array: Any) -> Any:
+    """A host array of 8 bits or more as a torch tensor, with no copy if it is dense."""
+    bits = np.require(array, requirements="CW").view(f"i{array.itemsize}")
+    return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
+
+
+def _in_torch(weight: Any, device: str) -> Any:
+    arrays, description = take_apart(weight, "weight")
+    parts = {part: from_numpy(array).to(device) for part, array in arrays.items()}
+    codes = parts.pop("codes")
+    if description is None:
+        return codes
+    tensor = view(codes, description["format"], shape=description["shape"], block=description["block"], **parts)
+    return tensor.T if description["transposed"] else tensor
+
+
+def _sorted_by_group(tensor: Tensor) -> tuple[Tensor, Any]:
+    """Put the columns of an act-order weight in runs, since only then are its codes decoded in registers."""
+    if tensor.group_index is None or not tensor.block or not tensor.format.is_integer or tensor.format.bits > 8:
+        return tensor, None
+    groups, order = tensor.group_index.sort(stable=True)
+    if (groups != torch.arange(len(groups), device=groups.device) // tensor.block[1]).any():
+        return tensor, None
+    scales = {part: getattr(tensor, part) for part in ("scale", "zero", "global_scale", "block")}
+    codes = _take_columns(Tensor(tensor.data, tensor._reading), order)
+    return prepare(view(codes, tensor.format, shape=tensor.shape, **scales))._tensor, order
+
+
+def _take_columns(codes: Tensor, columns: Any) -> Any:
+    unpacked = dequantize(codes, Format.int8 if codes.format.lowest else Format.uint8)
+    return cast(unpacked.index_select(1, columns), codes.format).data
