@@ -1,10 +1,12 @@
 """Choosing a kernel: list the candidates, score them, and derive the passes of the best. It needs no GPU."""
 
 import contextlib
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.preference import Pipeline, Preference
-from anygemm.cuda.pipelines import mma_sync, skinny, weight_only, wgmma
+from anygemm.cuda.instructions import Unit
+from anygemm.cuda.pipelines import mma_sync, skinny, skinny_weights, weight_only, wgmma
 from anygemm.cuda.pipelines.kernel import Kernel
 from anygemm.cuda.program import CudaProgram
 from anygemm.cuda.routes import Route, find_route
@@ -13,7 +15,13 @@ from anygemm.cuda.target import Target
 from anygemm.cuda.task import Task
 from anygemm.errors import Unsupported
 
-_PIPELINES = {"wgmma": wgmma, "mma_sync": mma_sync, "skinny": skinny, "weight_only": weight_only}
+# Each pipeline's units, and the functions that list its kernels.
+_PIPELINES: dict[Pipeline, tuple[Container[Unit], Sequence[Callable[[Task], Iterable[Kernel]]]]] = {
+    "wgmma": (wgmma.UNITS, [wgmma.candidates]),
+    "mma_sync": (mma_sync.UNITS, [mma_sync.candidates]),
+    "skinny": (skinny.UNITS, [skinny.candidates, skinny_weights.candidates]),
+    "weight_only": (weight_only.UNITS, [weight_only.candidates]),
+}
 _MOST_ROWS = 2**31 - 2**16  # Kernels count rows in 32 bits, and run a tile past the edge.
 
 
@@ -48,7 +56,7 @@ def candidates(descriptor: GemmDescriptor, target: Target, preference: Preferenc
 
 def route_for(pipeline: Pipeline, descriptor: GemmDescriptor, capability: int) -> Route:
     """How a pipeline multiplies the descriptor's operands."""
-    units = _PIPELINES[pipeline].UNITS
+    units = _PIPELINES[pipeline][0]
     a_scaling, b_scaling = (split.block for split in scale_splits(descriptor))
     route = find_route(descriptor, capability, units)
     promotes = pipeline == "wgmma" and route is not None and route.instruction.has_short_accumulator
@@ -64,7 +72,7 @@ def route_for(pipeline: Pipeline, descriptor: GemmDescriptor, capability: int) -
 
 def _kernels(pipeline: Pipeline, descriptor: GemmDescriptor, target: Target, preference: Preference) -> list[Kernel]:
     task = Task(descriptor, target, preference, route_for(pipeline, descriptor, target.capability))
-    kernels: list[Kernel] = list(_PIPELINES[pipeline].candidates(task))
+    kernels = [kernel for listed in _PIPELINES[pipeline][1] for kernel in listed(task)]
     if not kernels:
         raise Unsupported(f"no {pipeline} tile fits the registers and shared memory with {preference.partition}")
     return kernels

@@ -1,5 +1,6 @@
 // The two ways in which a plane of the `mma_sync` pipeline multiplies one stage: on tensor cores, or on CUDA cores.
-// Both leave their sums as strips, and call `refill` early in a stage and `await_next` once they have read all of it.
+// Both leave their sums as strips, call `refill` for each quarter of the coming copies, and call `await_next`
+// once they have read the whole stage.
 #pragma once
 #include "schedule.cuh"
 
@@ -51,8 +52,8 @@ template <class T> class TensorCores {
   INLINE void multiply(T (&sums)[STRIPS][PLANE_N / 2], u32 stage, Refill refill, Await await_next) {
     UNROLL for (int slice = 0; slice < SLICES; ++slice) {
       if (slice + 1 < SLICES) fetch(stage, slice + 1);
-      else fetch(await_next(), 0);
-      if (slice == 0) refill();
+      refill(slice);  // A little at a time: a burst of copies would leave the tensor cores waiting.
+      if (slice + 1 == SLICES) fetch(await_next(), 0);
       const auto& [a, b] = fragments[slice % 2];
       UNROLL for (int j = 0; j < EIGHTS; ++j) {
         UNROLL for (int turn = 0; turn < STRIPS; ++turn) {
@@ -86,7 +87,7 @@ template <class T> class CudaCores {
 
   template <class Refill, class Await>
   INLINE void multiply(T (&sums)[STRIPS][PLANE_N / 2], u32 stage, Refill refill, Await await_next) {
-    refill();
+    UNROLL for (int quarter = 0; quarter < 4; ++quarter) refill(quarter);
     _Pragma("unroll 2") for (int byte = 0; byte < STEP_BYTES; byte += 16) {
       Chunk<AFormat> a[2 * STRIPS];
       UNROLL for (int i = 0; i < 2 * STRIPS; ++i)

@@ -7,7 +7,8 @@
 using Roles = PlaneFlowPartition<PARTITION, THRESHOLD>;
 using Multiplier = Choose<ON_TENSOR_CORES, TensorCores<Sum>, CudaCores<Sum>>;
 
-// One thread's share of an operand's copies. Eight threads cover a row; what lies past an edge arrives as zeros.
+// One thread's share of an operand's copies. Eight threads cover a row.
+// Bytes past the end of K arrive as zeros. Rows past the edge keep whatever was there, and their sums are dropped.
 template <int ROWS, int FIRST_STAGED_ROW, Flow FLOW, Flow OWN_FLOW> class Loader {
   static constexpr int PASS_ROWS = 4 * (FLOW == Flow::MAIN_ONLY ? COMPUTE_PLANES : LOAD_PLANES);
 
@@ -15,27 +16,36 @@ template <int ROWS, int FIRST_STAGED_ROW, Flow FLOW, Flow OWN_FLOW> class Loader
   i64 pass_stride;
   int row, byte, rows_left;
 
+  INLINE u32 place(u32 stage, int pass) const {
+    return shared_address(shared) + stage + staged(row + pass % 8, byte) + (FIRST_STAGED_ROW + pass / 8 * 8) * STEP_BYTES;
+  }
+
  public:
   INLINE Loader(const Problem& problem, const Matrix& matrix, const Tile& tile, int first_row, int row_end, int plane) {
     row = 4 * Roles::load_index(plane, FLOW) + lane_index() / 8;
     byte = lane_index() % 8 * 16;
-    rows_left = row_end - first_row - row;
+    rows_left = smaller(row_end - first_row, ROWS) - row;
     pass_stride = PASS_ROWS * matrix.row_stride;
     source = matrix.start(problem.batch, tile.batch) + i64(first_row + row) * matrix.row_stride +
              i64(tile.first_step) * STEP_BYTES + byte;
   }
 
-  INLINE void load_step(u32 stage, int step_bytes) {
+  INLINE void load_quarter(u32 stage, int quarter, bool wanted) const {
     if constexpr (FLOW == OWN_FLOW) {
-      const int valid_bytes = clamp(step_bytes - byte, 0, 16);
-      const char* from = source;
-      UNROLL for (int pass = 0; pass < ROWS; pass += PASS_ROWS, from += pass_stride) {
-        const u32 to = shared_address(shared) + stage + staged(row + pass % 8, byte) + (FIRST_STAGED_ROW + pass / 8 * 8) * STEP_BYTES;
-        if (pass + PASS_ROWS <= ROWS || row + pass < ROWS) copy_async(to, from, pass < rows_left ? valid_bytes : 0);
-      }
-      source += STEP_BYTES;
+      const int rows = wanted ? rows_left : 0;
+      UNROLL for (int i = quarter; i * PASS_ROWS < ROWS; i += 4)
+        copy_async_if(i * PASS_ROWS < rows, place(stage, i * PASS_ROWS), source + i * pass_stride);
     }
   }
+
+  // For a last step that K does not fill.
+  INLINE void load_part(u32 stage, int step_bytes) const {
+    if constexpr (FLOW == OWN_FLOW)
+      _Pragma("unroll 1") for (int i = 0; i * PASS_ROWS < rows_left; ++i)
+        copy_async(place(stage, i * PASS_ROWS), source + i * pass_stride, clamp(step_bytes - byte, 0, 16));
+  }
+
+  INLINE void advance() { source += STEP_BYTES; }
 };
 
 INLINE u32 following(u32 stage) { return stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES; }
@@ -51,14 +61,19 @@ template <Flow FLOW, class Order, class Finish> INLINE void run_plane(const Prob
     u32 filling = 0, reading = 0;
 
     // Groups are committed even when empty, so that the number in flight is a constant.
-    const auto refill = [&] {
-      if (steps_to_load > 0) {
-        const int step_bytes = --steps_to_load == 0 ? last_step_bytes : STEP_BYTES;
-        a.load_step(filling, step_bytes);
-        b.load_step(filling, step_bytes);
-      }
+    const auto refill = [&](int quarter) {
+      const bool whole = steps_to_load > (last_step_bytes < STEP_BYTES);
+      a.load_quarter(filling, quarter, whole);
+      b.load_quarter(filling, quarter, whole);
+      if (quarter < 3) return;
+      if (!whole && steps_to_load == 1) a.load_part(filling, last_step_bytes), b.load_part(filling, last_step_bytes);
+      a.advance(), b.advance();
       commit_copies();
       filling = following(filling);
+      --steps_to_load;
+    };
+    const auto refill_all = [&] {
+      UNROLL for (int quarter = 0; quarter < 4; ++quarter) refill(quarter);
     };
     const auto await_stage = [] {
       await_copies<STAGES - 2>();
@@ -69,7 +84,7 @@ template <Flow FLOW, class Order, class Finish> INLINE void run_plane(const Prob
       return reading = following(reading);
     };
 
-    _Pragma("unroll 1") for (int i = 0; i < STAGES - 1; ++i) refill();
+    _Pragma("unroll 1") for (int i = 0; i < STAGES - 1; ++i) refill_all();
     await_stage();
 
     if constexpr (FLOW == Flow::MAIN_ONLY) {
@@ -80,7 +95,7 @@ template <Flow FLOW, class Order, class Finish> INLINE void run_plane(const Prob
       _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step) multiplier.multiply(sums, reading, refill, await_next);
       finish(sums, tile, tile.row + row, tile.column + column, index);
     } else {
-      _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step) refill(), await_next();
+      _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step) refill_all(), await_next();
     }
     sync_block();  // The next tile's copies overwrite the stages, which `finish` may have used.
   }

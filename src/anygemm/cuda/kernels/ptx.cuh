@@ -20,10 +20,27 @@ INLINE void await_earlier_kernels() {
 
 // ---- Every chip
 
+template <class T> INLINE T from_lane(T value, int lane) {
+  u32 words[sizeof(T) / 4];
+  memcpy(words, &value, sizeof value);
+  UNROLL for (u32& word : words) word = __shfl_sync(~0u, word, lane);
+  memcpy(&value, words, sizeof value);
+  return value;
+}
+
 // Unlike __syncthreads, this may be reached from a different branch in each plane.
 INLINE void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }
 
-// Copies `valid_bytes` and fills the rest of the 16 with zeros.
+template <int THREADS> INLINE void sync_named(int barrier) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory"); }
+template <int THREADS> INLINE void arrive_named(int barrier) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory"); }
+
+// Copies 16 bytes, if they are wanted.
+INLINE void copy_async_if(bool wanted, u32 destination, const void* source) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
+               ::"r"(destination), "l"(source), "r"(int(wanted)));
+}
+
+// Copies `valid_bytes` and fills the rest of the 16 with zeros. It costs several instructions more.
 INLINE void copy_async(u32 destination, const void* source, int valid_bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(valid_bytes));
 }

@@ -35,19 +35,39 @@ template <class S, class Real> class ScaleReader {
     Code<typename S::Zero> zero;
   };
 
+  // One row's blocks, for a main loop: a load costs one multiply-add. It takes no group index along the row.
+  struct Row {
+    const char *scales, *zeros;
+    int scale_stride, zero_stride;
+
+    INLINE Codes load(u32 column) const {
+      const int block = S::block_columns == WHOLE_AXIS ? 0 : column / S::block_columns;
+      return read_codes(scales + i64(block) * scale_stride, zeros + i64(block) * zero_stride);
+    }
+  };
+
   INLINE ScaleReader(const Scales& scales, const Batch& batch, u32 index)
       : scales(scales),
         scale_start(scales.scale.start(batch, index)),
         zero_start(scales.zero.start(batch, index)),
         global_start(scales.global_scale.start(batch, index)) {}
 
-  INLINE Codes load(i64 row, i64 column) const {
-    const i64 r = block<-2, S::block_rows>(row), c = block<-1, S::block_columns>(column);
+  INLINE Row row(i64 row) const {
+    const i64 r = block<-2, S::block_rows>(row);
+    return {scale_start + r * scales.scale.row_stride, zero_start + r * scales.zero.row_stride,
+            int(scales.scale.column_stride), int(scales.zero.column_stride)};
+  }
+
+  INLINE Codes load(i64 row_index, i64 column) const {
+    const Row starts = row(row_index);
+    const i64 c = block<-1, S::block_columns>(column);
+    return read_codes(starts.scales + c * scales.scale.column_stride, starts.zeros + c * scales.zero.column_stride);
+  }
+
+  static INLINE Codes read_codes(const char* scale, const char* zero) {
     Codes codes = {};
-    if constexpr (S::has_scale)
-      codes.scale = read<typename S::Scale>(scale_start + r * scales.scale.row_stride + c * scales.scale.column_stride);
-    if constexpr (S::has_zero)
-      codes.zero = read<typename S::Zero>(zero_start + r * scales.zero.row_stride + c * scales.zero.column_stride);
+    if constexpr (S::has_scale) codes.scale = read<typename S::Scale>(scale);
+    if constexpr (S::has_zero) codes.zero = read<typename S::Zero>(zero);
     return codes;
   }
 

@@ -8,14 +8,6 @@
 
 constexpr int SLAB_COLUMNS = SLAB_ROW_BYTES / OutFormat::bytes, SLAB_BYTES = STRIP_ROWS * SLAB_ROW_BYTES;
 
-template <class T> INLINE T from_lane(T value, int lane) {
-  u32 words[sizeof(T) / 4];
-  memcpy(words, &value, sizeof value);
-  UNROLL for (u32& word : words) word = __shfl_sync(~0u, word, lane);
-  memcpy(&value, words, sizeof value);
-  return value;
-}
-
 // The column terms of a plane, spread over its lanes so that they cost one trip to memory.
 template <int WIDTH> class PlaneColumns {
   ColumnTerms terms[ceil_div(WIDTH, 32)];

@@ -41,23 +41,22 @@ class StepScales {
   static constexpr int BLOCK = BBlockScaling::block_columns == WHOLE_AXIS ? STEP_ELEMENTS : smaller(BBlockScaling::block_columns, STEP_ELEMENTS);
   static constexpr int COUNT = STEP_ELEMENTS / BLOCK, OWN = ceil_div(COUNT, 4);
 
-  const Scale::Reader reader;
   const int last_column;
-  int rows[2];
+  Scale::Reader::Row rows[2];
   Scale::Reader::Codes coming[2][OWN];
   Scale own[2][OWN];
 
  public:
-  INLINE StepScales(const Problem& problem, const Tile& tile, int row)
-      : reader(problem.b_scales, problem.batch, tile.batch), last_column(problem.k - 1) {
-    UNROLL for (int i = 0; i < 2; ++i) rows[i] = smaller<int>(row + 8 * i, problem.n - 1);
-    if (!tile.blank) fetch(tile.first_step);
+  INLINE StepScales(const Problem& problem, const Tile& tile, int row) : last_column(problem.k - 1) {
+    const Scale::Reader reader(problem.b_scales, problem.batch, tile.blank ? 0 : tile.batch);
+    UNROLL for (int i = 0; i < 2; ++i) rows[i] = reader.row(smaller<int>(row + 8 * i, problem.n - 1));
+    fetch(tile.first_step);
   }
 
   INLINE void fetch(int step) {
     UNROLL for (int j = 0; j < OWN; ++j) {
       const int column = smaller(step * STEP_ELEMENTS + (4 * j + lane_index() % 4) % COUNT * BLOCK, last_column);
-      UNROLL for (int i = 0; i < 2; ++i) coming[i][j] = reader.load(rows[i], column);
+      UNROLL for (int i = 0; i < 2; ++i) coming[i][j] = rows[i].load(column);
     }
   }
 
@@ -121,10 +120,32 @@ INLINE void store(const Sum (&sums)[TILE_M / 2], const Problem& problem, const T
   }
 }
 
+// Left alone, two warpgroups fall into step: both decode, and then both wait for the tensor cores. So they take turns.
+struct Turns {
+  const int warpgroup;
+
+  INLINE explicit Turns(int warpgroup) : warpgroup(warpgroup) {
+    if (warpgroup == 1) pass();
+  }
+
+  INLINE void await() const {
+    if constexpr (TAKES_TURNS) sync_named<256>(1 + warpgroup);
+  }
+
+  INLINE void pass() const {
+    if constexpr (TAKES_TURNS) arrive_named<256>(2 - warpgroup);
+  }
+
+  INLINE ~Turns() {
+    if (warpgroup == 0) await();  // No barrier is left half reached.
+  }
+};
+
 INLINE void compute(const Problem& problem, int index) {
   const int tile_row = 16 * index + lane_index() / 4;
   Schedule schedule(problem);
   Ring reading, releasing;
+  const Turns turns(index / 4);
   for (Tile tile; schedule.next(tile);) {
     StepScales scales(problem, tile, tile.column + tile_row);
     Sum sums[TILE_M / 2] = {};
@@ -137,10 +158,12 @@ INLINE void compute(const Problem& problem, int index) {
         decode_half_step(fragments[half], reading.offset() + 2 * HALF_BYTES, tile_row, half, scales, scale);
         pin(sums);
         UNROLL for (auto& fragment : fragments[half]) pin(fragment);
+        turns.await();
         begin_mmas();
         UNROLL for (int s = 0; s < SLICES / 2; ++s)
           mma(sums, fragments[half][s], operand_descriptor<false>(reading.address() + half * HALF_BYTES, s));
         commit_mmas();
+        turns.pass();
         await_mmas<1>();
         if (half == 0 && step > 0) releasing.release();
       }

@@ -85,8 +85,10 @@ template <class S, class M> struct PairScale {
     return found;
   }
 
+  INLINE u32 centre(u32 pair) const { return S::has_zero ? subtract_pairs<M>(pair, zero) : pair; }
+
   INLINE u32 apply(u32 pair) const {
-    if constexpr (S::has_zero) pair = subtract_pairs<M>(pair, zero);
+    pair = centre(pair);
     if constexpr (!S::has_scale) return pair;
     else if constexpr (FITS) return multiply_pairs<M>(pair, high);
     else if constexpr (is_bfloat<M>) return multiply_add_pairs<M>(pair, high, multiply_pairs<M>(pair, low));

@@ -69,25 +69,27 @@ class PromotionScales {
   using BReader = ScaleReader<BBlockScaling, float>;
   static constexpr int PARTS = TILE_N / MMA_N;
 
-  const Problem& problem;
-  const Tile& tile;
-  const int row;
+  const int first_step, last_k;
+  AReader::Row a_rows[2];
+  BReader::Row b_rows[PARTS];
   AReader::Codes a[2];
   BReader::Codes b[PARTS];
 
  public:
   float factors[PARTS][2];  // For each instruction's columns, and each of a lane's two rows.
 
-  INLINE PromotionScales(const Problem& problem, const Tile& tile, int row) : problem(problem), tile(tile), row(row) {
-    if (!tile.blank) fetch(0);
+  INLINE PromotionScales(const Problem& problem, const Tile& tile, int row) : first_step(tile.first_step), last_k(problem.k - 1) {
+    const AReader a_reader(problem.a_scales, problem.batch, tile.blank ? 0 : tile.batch);
+    const BReader b_reader(problem.b_scales, problem.batch, tile.blank ? 0 : tile.batch);
+    UNROLL for (int i = 0; i < 2; ++i) a_rows[i] = a_reader.row(smaller<int>(row + 8 * i, problem.m - 1));
+    UNROLL for (int j = 0; j < PARTS; ++j) b_rows[j] = b_reader.row(smaller<int>(tile.column + j * MMA_N, problem.n - 1));
+    fetch(0);
   }
 
   INLINE void fetch(int step) {
-    const int k = smaller<int>((tile.first_step + step) * STEP_BYTES, problem.k - 1);
-    const AReader a_reader(problem.a_scales, problem.batch, tile.batch);
-    const BReader b_reader(problem.b_scales, problem.batch, tile.batch);
-    UNROLL for (int i = 0; i < 2; ++i) a[i] = a_reader.load(smaller<int>(row + 8 * i, problem.m - 1), k);
-    UNROLL for (int j = 0; j < PARTS; ++j) b[j] = b_reader.load(smaller<int>(tile.column + j * MMA_N, problem.n - 1), k);
+    const int k = smaller((first_step + step) * STEP_BYTES, last_k);
+    UNROLL for (int i = 0; i < 2; ++i) a[i] = a_rows[i].load(k);
+    UNROLL for (int j = 0; j < PARTS; ++j) b[j] = b_rows[j].load(k);
   }
 
   INLINE void begin(int step) {

@@ -21,7 +21,7 @@ LOAD_PLANES = 4  # After the threshold of `load_only_last`.
 
 # The cost model's constants, in bytes a cycle for one SM, and in cycles.
 MEMORY_RATE, CACHE_RATE, STORE_RATE = 13, 56, 20
-PASS_CYCLES = 3000
+PASS_CYCLES = 4500
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """The kernel for at most 16 rows or columns: `kernels/skinny.cuh`."""
 
+import abc
 import dataclasses
 import math
 from collections.abc import Iterator
@@ -18,21 +19,22 @@ from anygemm.formats.table import Format
 
 UNITS = ("mma.sync",)
 MOST_ROWS = 16
-_PLANES_PER_SM = 16
+PLANES_PER_SM = 16
 _REGISTERS = 80  # Of 128; addresses and temporaries take the rest.
 _SHAPES = ((16, 4), (32, 2), (16, 2), (32, 1), (16, 1))  # Rows of the wide operand, and rounds.
-_LATENCY_CYCLES = 900  # One trip to memory.
+LATENCY_CYCLES = 900  # One trip to memory.
 
 
 @dataclass(frozen=True, kw_only=True)
-class SkinnyKernel(Kernel):
-    """A block takes `tile_wide` rows of the wide operand, and its planes take turns along K."""
+class ThinKernel(Kernel):
+    """A kernel built on `skinny_block.cuh`: a block takes some rows of the wide operand, and all of the thin one."""
 
     pipeline = "skinny"
 
-    planes: int
-    tile_wide: int
-    rounds: int  # Loads that a lane has in flight for each row.
+    @property
+    @abc.abstractmethod
+    def tile_wide(self) -> int:
+        """A block's rows of the wide operand."""
 
     @property
     def wide_is_a(self) -> bool:
@@ -49,6 +51,53 @@ class SkinnyKernel(Kernel):
     def tile_thin(self) -> int:
         """The thin operand's rows, in whole instructions."""
         return 8 if self.sides[1].rows <= 8 else 16
+
+    @property
+    def blocks(self) -> int:
+        """The size of the grid."""
+        return ceil_div(self.sides[0].rows, self.tile_wide) * self.splits * math.prod(self.task.descriptor.batch)
+
+    @property
+    def name(self) -> str:
+        rows, columns = (self.tile_wide, self.tile_thin) if self.wide_is_a else (self.tile_thin, self.tile_wide)
+        return f"skinny {rows}x{columns}"
+
+    @property
+    def instruction(self) -> str:
+        return f"mma.sync.{mma_sync_name(self.task.route, self.task.target.capability, not self.wide_is_a)}"
+
+    @property
+    def wrapper(self) -> str:
+        """The kernel's `mma`."""
+        return mma_sync_wrapper(self.task.route, self.task.target.capability, self.task.promotes, not self.wide_is_a)
+
+    def explain(self) -> list[str]:
+        return [
+            f"{side.name}: {side.widening.source} is widened to {side.widening.math} in registers"
+            for side in self.sides
+            if self.reads(side) and not side.widening.keeps_bits
+        ]
+
+    def thin_constants(self, problem: Problem) -> Constants:
+        """The constants that both kernels have."""
+        return {
+            "WIDE_IS_A": self.wide_is_a,
+            "TILE_THIN": self.tile_thin,
+            "OUT_ALIGNMENT": problem.out.element_alignment,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class SkinnyKernel(ThinKernel):
+    """A block's planes share its rows, and take turns along K."""
+
+    planes: int
+    wide_rows: int
+    rounds: int  # Loads that a lane has in flight for each row.
+
+    @property
+    def tile_wide(self) -> int:
+        return self.wide_rows
 
     @property
     def loaded_formats(self) -> list[Format]:
@@ -68,73 +117,53 @@ class SkinnyKernel(Kernel):
 
     @property
     def registers(self) -> int:
-        """What a lane needs for its loads, scales and sums."""
-        wide = self.sides[0]
-        scales = 0
-        if scaling := self.block_scaling(wide):
-            blocks = ceil_div(self.step_elements // 4 // self.rounds, scaling.block[1]) if scaling.block[1] > 0 else 1
-            scales = self.tile_wide // 8 * (self.rounds * blocks * (2 if scaling.zero_format else 1) + 2)
+        """What a lane needs for its loads and sums."""
         sums = self.tile_wide * self.tile_thin // 32 * self.task.route.accumulator.bits // 32
-        return sum(self.step_bytes) // 128 + scales + sums
-
-    @property
-    def blocks(self) -> int:
-        """The size of the grid."""
-        return ceil_div(self.sides[0].rows, self.tile_wide) * self.splits * math.prod(self.task.descriptor.batch)
-
-    @property
-    def name(self) -> str:
-        rows, columns = (self.tile_wide, self.tile_thin) if self.wide_is_a else (self.tile_thin, self.tile_wide)
-        return f"skinny {rows}x{columns}"
-
-    @property
-    def instruction(self) -> str:
-        return f"mma.sync.{mma_sync_name(self.task.route, self.task.target.capability, not self.wide_is_a)}"
+        return sum(self.step_bytes) // 128 + sums
 
     def reads(self, operand: Operand) -> bool:
         source, _, math_format, scaling = operand.widening
-        if operand.name == self.sides[0].name and operand.decodes_in_pairs:
-            return True
         # The tail is filled with zero codes, which must mean zero; and a chunk must not outgrow the registers.
         widens = source.bits not in (1, 6) and source is not Format.e8m0 and math_format.bits <= 4 * source.bits
         return self.task.is_native(operand) or (operand.is_k_major and widens and not scaling)
 
     def explain(self) -> list[str]:
-        widened = [
-            f"{side.name}: {side.widening.source} is widened to {side.widening.math} in registers"
-            for side in self.sides
-            if self.reads(side) and not side.widening.keeps_bits
-        ]
-        return [f"planes: {self.planes}, which take turns along K", *widened]
+        return [f"planes: {self.planes}, which take turns along K", *super().explain()]
 
     def busy_cycles(self) -> float:
         blocks_per_sm = ceil_div(self.blocks, self.task.target.multiprocessors)
-        waves = ceil_div(blocks_per_sm * self.planes, _PLANES_PER_SM)
-        waiting = waves * (ceil_div(self.split_steps, self.planes) + 1) * _LATENCY_CYCLES
+        waves = ceil_div(blocks_per_sm * self.planes, PLANES_PER_SM)
+        waiting = waves * (ceil_div(self.split_steps, self.planes) + 1) * LATENCY_CYCLES
         wide, thin = self.step_bytes
-        loading = blocks_per_sm * self.split_steps * (wide + thin * self.sides[1].rows / self.tile_thin) / CACHE_RATE
-        return max(waiting, loading) + 20 * self.planes
+        thin_loads = thin * self.sides[1].rows / self.tile_thin / 4  # Most come from L1.
+        loading = blocks_per_sm * self.split_steps * (wide + thin_loads) / CACHE_RATE
+        # Widening takes about four instructions an element, on 64 lanes.
+        widening = sum(
+            rows
+            for rows, side in zip((self.tile_wide, self.tile_thin), self.sides, strict=True)
+            if self.reads(side) and not side.widening.keeps_bits
+        )
+        widening *= blocks_per_sm * self.split_steps * self.step_elements // 16
+        # Memory is faster when it is asked for 256 bytes of a row at a time.
+        short_runs = 1.5 if wide < 256 * self.tile_wide else 1
+        return max(waiting, loading, widening) * short_runs + 20 * self.planes
 
     def launch(self, problem: Problem, epilogue: Constants) -> Launch:
         task = self.task
         constants = {
             **epilogue,
-            "WIDE_IS_A": self.wide_is_a,
+            **self.thin_constants(problem),
             "TILE_WIDE": self.tile_wide,
-            "TILE_THIN": self.tile_thin,
             "ROUNDS": self.rounds,
             "COMPUTE_PLANES": self.planes,
-            "BLOCKS_PER_SM": _PLANES_PER_SM // self.planes,
-            "OUT_ALIGNMENT": problem.out.element_alignment,
-            "DECODES_PAIRS": self.sides[0].decodes_in_pairs,
+            "BLOCKS_PER_SM": PLANES_PER_SM // self.planes,
         }
         for name, side, loaded in zip(("Wide", "Thin"), self.sides, self.loaded_formats, strict=True):
             constants[f"{name}Format"] = format_type(
                 loaded, side.widening.reading if self.reads(side) else Reading.VALUE
             )
             constants[f"{name}MmaFormat"] = format_type(side.widening.math)
-        wrapper = mma_sync_wrapper(task.route, task.target.capability, task.promotes, not self.wide_is_a)
-        source = KernelSource("skinny.cuh", config_header(constants, wrapper), task.target.architecture)
+        source = KernelSource("skinny.cuh", config_header(constants, self.wrapper), task.target.architecture)
         return Launch(source, self.blocks, (32 * self.planes, 1), problem.fields())
 
 
@@ -149,9 +178,9 @@ def candidates(task: Task) -> Iterator[SkinnyKernel]:
         raise Unsupported("the skinny kernel's order of summation depends on M, which batch_invariant forbids")
     for tile_wide, rounds in _SHAPES:
         for planes in (4, 8) if task.route.accumulator.bits == 64 else (4, 8, 16):
-            kernel = SkinnyKernel(task=task, planes=planes, tile_wide=tile_wide, rounds=rounds, splits=1, split_steps=1)
+            kernel = SkinnyKernel(task=task, planes=planes, wide_rows=tile_wide, rounds=rounds, splits=1, split_steps=1)
             if kernel.registers > _REGISTERS and (tile_wide, rounds) != _SHAPES[-1]:
                 continue
-            idle_factor = task.target.multiprocessors * _PLANES_PER_SM // max(kernel.blocks * planes, 1)
+            idle_factor = task.target.multiprocessors * PLANES_PER_SM // max(kernel.blocks * planes, 1)
             for splits, split_steps in task.split_choices(kernel.step_elements, idle_factor):
                 yield dataclasses.replace(kernel, splits=splits, split_steps=split_steps)

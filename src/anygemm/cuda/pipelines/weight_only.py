@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from anygemm.cuda.constants import Constants, config_header, format_type
 from anygemm.cuda.parameters import Problem, ceil_div, tensor_map
-from anygemm.cuda.pipelines.kernel import CACHE_RATE, Kernel, count_tiles, overlapped, registers_per_thread
+from anygemm.cuda.pipelines.kernel import CACHE_RATE, Kernel, count_tiles, registers_per_thread
 from anygemm.cuda.pipelines.wgmma import BARRIER_BYTES, MOST_STAGES, check_tma_reach, mma_cycles
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Launch
@@ -16,8 +16,8 @@ from anygemm.errors import Unsupported
 
 UNITS = ("wgmma",)
 _STEP_ELEMENTS = 128
-_DECODE_CYCLES = 260  # One warpgroup's step, if it had the SM to itself and never waited.
-_LATENCY_CYCLES = 600  # The same with its waits.
+_DECODE_CYCLES = 400  # One warpgroup's step, if it had the SM to itself and never waited.
+_LATENCY_CYCLES = 750  # The same with its waits.
 _TILE_CYCLES = 1200
 
 
@@ -30,6 +30,7 @@ class WeightOnlyKernel(Kernel):
     tile_m: int
     tile_n: int
     blocks_per_sm: int
+    turns: bool = True
 
     @property
     def compute_planes(self) -> int:
@@ -81,7 +82,8 @@ class WeightOnlyKernel(Kernel):
         together = min(tiles, self.blocks_per_sm)
         multiply = warpgroups * _STEP_ELEMENTS // 16 * mma_cycles(self.tile_m, reads_both=False)
         load = (min(self.tile_m, d.m) * 2 * _STEP_ELEMENTS + self.tile_n * self.weight_row_bytes) / CACHE_RATE
-        step = overlapped(max(multiply, load), max(warpgroups * _DECODE_CYCLES, _LATENCY_CYCLES / together))
+        decode = max(warpgroups * _DECODE_CYCLES, _LATENCY_CYCLES / together)
+        step = max(multiply, load, decode) + 0.5 * min(multiply, decode)
         store = min(self.tile_m, d.m) * self.tile_n / 8
         return tiles * (self.split_steps * step + store + _TILE_CYCLES / together)
 
@@ -103,6 +105,7 @@ class WeightOnlyKernel(Kernel):
             "BARRIERS_OFFSET": self.stages * self.stage_bytes,
             "CLUSTER": 1,
             "COMPUTE_PLANES": self.compute_planes,
+            "TAKES_TURNS": self.tile_n == 128 and self.turns,
             "BLOCKS_PER_SM": self.blocks_per_sm,
             "OUT_ALIGNMENT": problem.out.element_alignment,
         }
@@ -131,7 +134,7 @@ def candidates(task: Task) -> Iterator[WeightOnlyKernel]:
     check_tma_reach(task)
     heights = [height for height in (16, 32, 64, 128) if height < 2 * d.m or height == 16]
     for tile_m in heights if d.grouped else heights[-2:]:
-        for tile_n, blocks_per_sm in ((128, 1), (128, 2), (64, 2), (64, 3)):
+        for tile_n, blocks_per_sm in ((128, 1), (64, 2)):
             idle_factor = task.target.multiprocessors * blocks_per_sm // max(count_tiles(task, tile_m, tile_n), 1)
             for splits, split_steps in task.split_choices(_STEP_ELEMENTS, idle_factor):
                 kernel = WeightOnlyKernel(

@@ -90,7 +90,7 @@ class _Template:
                 f"the problem needs {launch.blocks:,} blocks, more than one launch has; cut it into parts"
             )
         self._launch = launch
-        self._function = _load(launch.source, device, launch.shared_bytes)
+        self._function = _load(launch.source, device)
         self._attributes = _launch_attributes(device)
         self._maps = [
             (_MAP_BYTES * i, each.address, _map_arguments(each)) for i, each in enumerate(launch.maps) if each
@@ -165,11 +165,13 @@ def _launch_attributes(device: int) -> list[Any]:
 
 
 @functools.cache
-def _load(source: KernelSource, device: int, shared_bytes: int) -> Any:
+def _load(source: KernelSource, device: int) -> Any:
     """A kernel stays loaded, because a captured graph may point to it."""
     code = compiler.machine_code(source)
     with driver.current(device):
         function = driver.call("cuModuleGetFunction", driver.call("cuModuleLoadData", code), source.name.encode())
-        limit = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        driver.call("cuFuncSetAttribute", function, limit, shared_bytes)
+        attributes = driver.api().CUfunction_attribute
+        fixed = driver.call("cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+        most = driver.attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - fixed
+        driver.call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
     return function

@@ -1,0 +1,151 @@
+"""Each route compiles to the tensor-core opcode that it names, with no spills and nothing serialised. No GPU."""
+
+import itertools
+import re
+
+import pytest
+from support.kernels import compile_cleanly, disassemble, launches_of, program_for
+
+from anygemm import Epilogue, InputLoadFlow, PlaneFlowPartition, Preference
+from anygemm.contract.scaling import Scaling
+from anygemm.cuda.constants import config_header
+from anygemm.cuda.runtime.compiler import KernelSource, compile_kernel
+
+pytest.importorskip("cuda.bindings")
+
+LARGE = 4096, 4096, 4096
+GROUPS_OF_128 = Scaling(block=(128, 1), scale_format="float32")
+MX = Scaling(block=(32, 1), scale_format="e8m0")
+PARTITIONS = [
+    PlaneFlowPartition.main_flow_only(),
+    PlaneFlowPartition.load_only_first(4),
+    PlaneFlowPartition.load_only_last(8),
+]
+
+
+def assert_compiles_to(program, opcode):
+    """Every pass is clean, and the main kernel has the opcode. Returns that kernel's machine code."""
+    cubins = {launch.source.file: compile_cleanly(launch.source) for launch in launches_of(program)}
+    (main,) = (cubin for file, cubin in cubins.items() if file.startswith(program.kernel.pipeline))
+    code = disassemble(main)
+    assert re.search(rf"\b{opcode}", code), f"{program.sku} has only {set(re.findall(r'[A-Z]*MMA[.A-Z0-9x]*', code))}"
+    return code
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "options", "opcode"),
+    [
+        ("bin", "bin", {}, r"BGMMA\.64x256x256\.AND\.POPC"),
+        ("bin", "bin", {"bit_op": "and"}, r"BGMMA\.64x256x256\.AND\.POPC"),
+        ("bin", "bin", {"bit_op": "sign"}, r"BGMMA\.64x256x256\.AND\.POPC"),
+        ("int8", "int8", {}, r"IGMMA\.64x256x32\.S8\.S8"),
+        ("uint8", "int8", {"b_layout": "row"}, r"IGMMA\.64x256x32\.U8\.S8"),
+        ("int4", "uint2", {"out_format": "int4"}, r"IGMMA\.64x256x32\.S8\.S8"),
+        ("e2m1", "e2m3", {}, r"IGMMA\.64x256x32\.S8\.S8"),
+        ("e4m3", "e5m2", {"out_format": "e4m3"}, r"QGMMA\.64x128x32\.F32\.E4M3\.E5M2"),
+        ("e3m2", "e4m3", {"preference": Preference(fast_accumulate=True)}, r"QGMMA\.64x256x32\.F32\.E4M3\.E4M3"),
+        ("float16", "float16", {"a_layout": "column", "b_layout": "row"}, r"HGMMA\.64x256x16\.F32 "),
+        ("bfloat16", "bfloat16", {"batch": (8,), "grouped": True}, r"HGMMA\.64x256x16\.F32\.BF16"),
+        ("tf32", "tf32", {}, r"HGMMA\.64x256x8\.F32\.TF32"),
+        ("e2m1", "e2m1", {"a_scaling": MX.mT, "b_scaling": MX}, r"HGMMA\.64x256x16\.F32\.BF16"),
+    ],
+)
+def test_hopper_routes(a, b, options, opcode):
+    assert "UTMALDG" in assert_compiles_to(program_for("sm_90", *LARGE, a, b, **options), opcode)
+
+
+@pytest.mark.parametrize("out_format", ["int8", "uint8", "e5m2", "float16", "bfloat16", "float32"])
+def test_the_fused_epilogue(out_format):
+    epilogue = Epilogue(alpha=True, c_format="float16", bias_format="int32", activation="relu")
+    program = program_for("sm_90", *LARGE, "int8", "int8", epilogue=epilogue, out_format=out_format)
+    code = assert_compiles_to(program, "IGMMA")
+    assert program.sku.passes == ()
+    assert "UTMASTG" in code
+    assert "FFMA" not in code  # Each step is rounded by itself.
+
+
+@pytest.mark.parametrize("partition", PARTITIONS, ids=repr)
+@pytest.mark.parametrize(("chip", "pipeline", "opcode"), [("sm_90", "wgmma", "HGMMA"), ("sm_86", "mma_sync", "HMMA")])
+def test_every_partition(chip, pipeline, opcode, partition):
+    flows = None if partition == PARTITIONS[0] else (InputLoadFlow.MAIN_ONLY, InputLoadFlow.LOAD_ONLY)
+    preference = Preference(pipeline=pipeline, partition=partition, load_flows=flows)
+    assert_compiles_to(program_for(chip, *LARGE, "bfloat16", "bfloat16", preference), opcode)
+
+
+def mma_sync_routes():
+    for chip in ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"):
+        older = chip < "sm_90" and len(chip) == 5
+        opcodes = {
+            "bin": r"BMMA\.168256\.XOR" if older else r"BMMA\.168256\.AND" if chip == "sm_90" else "IMMA",
+            "int4": r"IMMA\.16864\.S4" if older else r"IMMA\.16832\.S8",
+            "int8": r"IMMA\.16832\.S8",
+            "e4m3": r"QMMA\.16832" if chip in ("sm_89", "sm_120") else r"HMMA\.16816",
+            "float16": r"HMMA\.16816\.F32 ",
+            "bfloat16": r"HMMA\.16816\.F32\.BF16",
+            "tf32": r"HMMA\.1688\.F32\.TF32",
+            "float64": "DMMA",
+            "float32": "FFMA",
+        }
+        yield from (pytest.param(chip, name, opcode, id=f"{chip}-{name}") for name, opcode in opcodes.items())
+
+
+@pytest.mark.parametrize(("chip", "name", "opcode"), list(mma_sync_routes()))
+def test_mma_sync_routes(chip, name, opcode):
+    program = program_for(chip, *LARGE, name, name, Preference(pipeline="mma_sync"))
+    assert "LDGSTS" in assert_compiles_to(program, opcode)
+    assert max(launch.shared_bytes for launch in launches_of(program)) <= program.kernel.task.target.shared_bytes
+
+
+@pytest.mark.parametrize(("name", "opcode"), [("int16", "IMAD"), ("uint64", "IMAD"), ("c64", "FFMA"), ("c128", "DFMA")])
+def test_products_on_cuda_cores(name, opcode):
+    assert_compiles_to(program_for("sm_90", *LARGE, name, name), opcode)
+
+
+@pytest.mark.parametrize("chip", ["sm_80", "sm_90", "sm_120"])
+@pytest.mark.parametrize(
+    ("m", "a", "b", "scaling", "opcode"),
+    [
+        (1, "bfloat16", "bfloat16", None, "HMMA"),
+        (16, "int8", "int4", None, "IMMA"),
+        (1, "bfloat16", "int4", GROUPS_OF_128, "HMMA"),
+        (16, "bfloat16", "int4", GROUPS_OF_128, "HMMA"),
+        (16, "float16", "e2m1", MX, "HMMA"),
+    ],
+)
+def test_skinny_routes(chip, m, a, b, scaling, opcode):
+    program = program_for(chip, m, 14336, 4096, a, b, Preference(pipeline="skinny"), b_scaling=scaling)
+    assert_compiles_to(program, opcode)
+    assert program.sku.passes == ()
+
+
+@pytest.mark.parametrize(("b", "scaling"), [("int4", GROUPS_OF_128), ("e2m1", MX), ("e4m3", None)])
+def test_weights_are_decoded_in_registers_for_middle_m(b, scaling):
+    program = program_for("sm_90", 128, 14336, 4096, "bfloat16", b, b_scaling=scaling)
+    assert_compiles_to(program, r"HGMMA\.64x128x16\.F32\.BF16 R\d+, R\d+")
+    assert program.sku.passes == ()
+
+
+def test_fp8_block_scales_apply_at_promotion():
+    blocks = Scaling(block=(128, 128), scale_format="float32")
+    program = program_for("sm_90", *LARGE, "e4m3", "e4m3", a_scaling=GROUPS_OF_128.mT, b_scaling=blocks)
+    assert_compiles_to(program, "QGMMA")
+    assert program.sku.passes == ()
+
+
+def test_the_device_gives_each_plane_the_role_that_python_does():
+    claims = ['#include "planes.cuh"']
+    partitions = [*PARTITIONS, PlaneFlowPartition.load_only_first(1), PlaneFlowPartition.load_only_last(3)]
+    for partition, plane in itertools.product(partitions, range(12)):
+        answers = {
+            f"is_load_plane({plane})": partition.is_load_plane(plane),
+            f"is_compute_plane({plane})": partition.is_compute_plane(plane),
+            **{f"elect_load_leader({plane}, {lane})": partition.elect_load_leader(plane, lane) for lane in (0, 1)},
+        }
+        flow = InputLoadFlow.LOAD_ONLY if partition.is_load_plane(plane) else InputLoadFlow.MAIN_ONLY
+        answers[f"load_index({plane}, Flow::{flow.name})"] = partition.load_index(plane, flow)
+        if partition.is_compute_plane(plane):
+            answers[f"compute_index({plane})"] = partition.compute_index(plane)
+        roles = f"PlaneFlowPartition<Partition::{partition.kind.upper()}, {partition.threshold}>"
+        claims += [f"static_assert({roles}::{call} == {int(answer)});" for call, answer in answers.items()]
+    _, log = compile_kernel(KernelSource("config.cuh", config_header({}, "\n".join(claims)), "sm_90a"))
+    assert "error" not in log

@@ -1,0 +1,93 @@
+"""Selection is a pure function of the descriptor and the chip, so it is tested with no GPU."""
+
+import itertools
+
+import pytest
+from support.kernels import launches_of, program_for
+
+import anygemm as ag
+from anygemm import Format, InputLoadFlow, PlaneFlowPartition, Preference
+from anygemm.cuda.selection import route_for
+from anygemm.cuda.target import CARDS
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_every_pair_of_formats_has_a_route_that_loses_nothing_it_need_not(capability):
+    for a, b in itertools.product(Format, repeat=2):
+        descriptor = ag.GemmDescriptor(64, 64, 64, a, b)
+        route = route_for("mma_sync", descriptor, capability)
+        assert route.accumulator.is_integer or not descriptor.sum_format.is_integer
+        for widening in (route.a, route.b):
+            assert widening.rounding == 0 or widening.source.bits >= 32
+
+
+def test_new_values_of_m_reuse_a_few_kernels():
+    sources = [
+        {launch.source for launch in launches_of(program_for("sm_90", m, 4096, 4096, "bf16", "bf16"))}
+        for m in (*range(1, 300, 7), *range(300, 20000, 311))
+    ]
+    assert len(set.union(*sources)) <= 24
+    assert all(each <= set.union(*sources[:-20]) for each in sources[-20:])
+
+
+def test_aligned_k_major_operands_need_no_workspace():
+    assert program_for("sm_90", 4096, 4096, 4096, "int8", "int8").workspace_size == 0
+    assert program_for("sm_90", 4096, 4096, 4096, "bf16", "bf16", b_layout="row").workspace_size == 0
+
+
+def test_the_workspace_is_one_copy_of_each_operand_however_it_repeats():
+    repeated = ag.Layout("row", broadcast=(0,))
+    program = program_for("sm_90", 2048, 2048, 1024, "int8", "int8", batch=(8,), b_layout=repeated)
+    assert program.workspace_size == 2048 * 1024
+    assert program_for("sm_90", 8192, 4096, 1024, "bin", "bin").workspace_size == 4 * (8192 + 4096)
+
+
+def test_a_workspace_limit_rules_out_split_k():
+    problem = "sm_90", 64, 64, 65536, "bf16", "bf16"
+    assert program_for(*problem).kernel.splits > 1
+    assert program_for(*problem, Preference(max_workspace_bytes=0)).kernel.splits == 1
+
+
+@pytest.mark.parametrize(("name", "longest"), [("int8", 131071), ("uint8", 33025)])
+def test_no_range_of_k_can_overflow_int32(name, longest):
+    assert program_for("sm_90", 8192, 8192, longest, name, name).kernel.splits == 1
+    for k in (longest + 1, 10 * longest):
+        kernel = program_for("sm_90", 8192, 8192, k, name, name).kernel
+        assert 128 * kernel.split_steps <= longest < k <= 128 * kernel.split_steps * kernel.splits
+
+
+@pytest.mark.parametrize(("name", "preference"), [("bf16", Preference(batch_invariant=True)), ("float32", None)])
+def test_a_fixed_order_does_not_depend_on_m(name, preference):
+    kernels = [program_for("sm_90", m, 256, 50000, name, name, preference).kernel for m in (1, 17, 257, 9000)]
+    assert len({(kernel.pipeline, kernel.splits, kernel.split_steps) for kernel in kernels}) == 1
+
+
+@pytest.mark.parametrize(
+    ("chip", "name", "options", "reason"),
+    [
+        ("sm_80", "int8", {"pipeline": "wgmma"}, "no instruction for int8 x int8 on sm_80"),
+        ("sm_90", "float32", {"pipeline": "wgmma"}, "no instruction for float32"),
+        ("sm_90", "int8", {"pipeline": "wgmma", "partition": PlaneFlowPartition.load_only_first(2)}, "groups of four"),
+        ("sm_90", "int8", {"pipeline": "skinny"}, "up to 16"),
+        ("sm_90", "bf16", {"pipeline": "weight_only"}, "4 or 8 bits"),
+        ("sm_90", "int8", {"partition": PlaneFlowPartition.load_only_last(0)}, "no plane"),
+        ("sm_90", "int8", {"partition": PlaneFlowPartition.load_only_first(40)}, "fits the registers"),
+        ("sm_90", "int4", {"max_workspace_bytes": 100}, "needs at least 524,288 bytes"),
+        (
+            "sm_90",
+            "int8",
+            {"partition": PlaneFlowPartition.main_flow_only(), "load_flows": (InputLoadFlow.LOAD_ONLY,) * 2},
+            "no load planes",
+        ),
+        ("sm_75", "int8", {}, "Ampere"),
+    ],
+)
+def test_what_cannot_be_met_is_refused_with_the_reason(chip, name, options, reason):
+    with pytest.raises(ag.Unsupported, match=reason):
+        program_for(chip, 512, 512, 512, name, name, Preference(**options))
+
+
+def test_a_partition_that_wgmma_cannot_take_goes_to_mma_sync():
+    partition = PlaneFlowPartition.load_only_first(2)
+    kernel = program_for("sm_90", 512, 512, 512, "int8", "int8", Preference(partition=partition)).kernel
+    assert (kernel.pipeline, kernel.roles.partition) == ("mma_sync", partition)
