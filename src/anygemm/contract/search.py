@@ -105,7 +105,7 @@ class SearchPointers(NamedTuple):
     workspace: int = 0
     row_counts: int = 0  # int32 [n]
     query_indices: int = 0  # In `index_format`.
-    count: int = 0  # int64 [1]
+    count: int = 0  # type: ignore[assignment]  # int64 [1]; it hides `tuple.count`.
 
 
 # Takes the addresses, the index base, the threshold (0 for top-k) and the stream. In a scaled product,

@@ -1,0 +1,134 @@
+"""Choosing the kernel that scans. It needs no GPU."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from anygemm.contract.descriptor import GemmDescriptor
+from anygemm.contract.layout import Layout, Order
+from anygemm.contract.planes import PlaneFlowPartition
+from anygemm.contract.preference import Pipeline, Preference
+from anygemm.contract.search import SearchDescriptor
+from anygemm.cuda.parameters import ceil_div
+from anygemm.cuda.pipelines import mma_sync, wgmma
+from anygemm.cuda.pipelines.kernel import STEP_BYTES, STRIP_ROWS, Roles, TiledKernel
+from anygemm.cuda.routes import find_route
+from anygemm.cuda.scaling import scale_splits
+from anygemm.cuda.search.program import CudaSearchProgram, scan_rows
+from anygemm.cuda.target import Target
+from anygemm.cuda.task import Task
+from anygemm.errors import Unsupported
+
+_MOST_ROWS = 2**31 - 2**16  # Kernels count rows in 32 bits, and run a tile past the edge.
+_MOST_BITS = {"hamming": 2**30 - 1, "tanimoto": 2**24 - 1}  # See `search_metrics.cuh`.
+# A block's tile and one plane's rectangle of it, the fastest first.
+_MMA_SYNC_TILES = ((128, 128, 32, 128), (64, 128, 32, 64), (64, 64, 16, 64), (16, 128, 16, 32))
+_MMA_SYNC_SPARE_REGISTERS = 104  # For addresses and the epilogue.
+
+
+def select(descriptor: SearchDescriptor, target: Target, preference: Preference) -> CudaSearchProgram:
+    """The program for a search, or `Unsupported` where it cannot be fused."""
+    descriptor.check_fusable()
+    m, n, k = descriptor.product.m, descriptor.product.n, descriptor.product.k
+    if max(m, n) > _MOST_ROWS:
+        raise Unsupported(f"there are {m:,} queries and {n:,} rows; on a GPU each stops at {_MOST_ROWS:,}")
+    if k > _MOST_BITS.get(descriptor.metric, k):
+        raise Unsupported(f"rows have {k:,} bits; fused {descriptor.metric} stops at {_MOST_BITS[descriptor.metric]:,}")
+    if preference.pipeline not in (None, "wgmma", "mma_sync"):
+        raise Unsupported(f"pipeline is {preference.pipeline!r}; a search runs on 'wgmma' or 'mma_sync'")
+    if preference.partition or preference.load_flows:
+        raise Unsupported("a search fixes its own warp roles, so it takes no partition or load_flows")
+
+    strip_queries = _strip_queries(descriptor)
+    rows = scan_rows(m, strip_queries)
+    kernel: TiledKernel
+    try:
+        kernel = _kernel(preference.pipeline or "wgmma", descriptor, target, preference, rows)
+    except Unsupported:
+        if preference.pipeline:
+            raise
+        kernel = _kernel("mma_sync", descriptor, target, preference, rows)
+    program = CudaSearchProgram(descriptor, kernel, strip_queries)
+    limit = preference.max_workspace_bytes
+    if limit is not None and program.workspace_size > limit:
+        raise Unsupported(f"max_workspace_bytes is {limit:,}, but this search needs {program.workspace_size:,} bytes")
+    return program
+
+
+def _strip_queries(descriptor: SearchDescriptor) -> int:
+    """A row of ones in each strip counts the database's bits as it is scanned, which spares few queries a pass."""
+    most = 0 if descriptor.metric == "dot" else 120 if descriptor.has_row_counts else 960
+    return STRIP_ROWS - 1 if descriptor.product.m <= most and most else STRIP_ROWS
+
+
+def _product(descriptor: SearchDescriptor) -> GemmDescriptor:
+    """The product that the kernel sums. A sample skips rows, so an operand that is not K-major must be copied."""
+
+    def along_k(layout: Layout, order: Order) -> Layout:
+        return layout if layout.order == order else dataclasses.replace(layout, order="strided")
+
+    product = descriptor.product
+    return dataclasses.replace(
+        product,
+        a_layout=along_k(product.a_layout, "row"),
+        b_layout=along_k(product.b_layout, "column"),
+        out_format=descriptor.score_format,
+        out_layout=Layout("strided"),
+        bit_op="and" if descriptor.is_binary else None,
+    )
+
+
+def _kernel(
+    pipeline: Pipeline, descriptor: SearchDescriptor, target: Target, preference: Preference, rows: int
+) -> TiledKernel:
+    product = _product(descriptor)
+    a_scales, b_scales = scale_splits(product)
+    units: tuple[str, ...] = wgmma.UNITS if pipeline == "wgmma" else mma_sync.UNITS
+    # Block scales always go into a copy: the rows of a sample's tile do not share theirs.
+    route = find_route(product, target.capability, units, (a_scales.block, b_scales.block))
+    if route is None:
+        pair = f"{product.a_format} x {product.b_format}"
+        raise Unsupported(f"the {pipeline} pipeline has no instruction for {pair} on sm_{target.capability}")
+    if product.k > route.longest_sum:
+        raise Unsupported(f"K is {product.k:,}, which overflows the sums of a fused search")
+    task = Task(product, target, preference, route)
+    return _wgmma_kernel(task, rows) if pipeline == "wgmma" else next(_mma_sync_kernels(task, rows))
+
+
+def _wgmma_kernel(task: Task, rows: int) -> TiledKernel:
+    wgmma.check_tma_reach(task)
+    tile_m, tile_n = 128 if rows > 64 else 64, 128 if task.promotes else 256
+    room = task.target.shared_bytes - wgmma.BARRIER_BYTES - tile_m * 128  # One slab a plane, for the column terms.
+    return wgmma.WgmmaKernel(
+        task=task,
+        roles=Roles.preferred(task.preference, PlaneFlowPartition.load_only_first(4), by_default=True),
+        tile_m=tile_m,
+        tile_n=tile_n,
+        stages=room // ((tile_m + tile_n) * STEP_BYTES),
+        cluster=2 if rows > tile_m else 1,
+        splits=1,
+        split_steps=ceil_div(task.k_bytes, STEP_BYTES),
+    )
+
+
+def _mma_sync_kernels(task: Task, rows: int) -> Iterator[TiledKernel]:
+    steps = ceil_div(task.k_bytes, STEP_BYTES)
+    stages = min(steps + 1, 3)
+    on_tensor_cores = task.route.instruction.unit == "mma.sync"
+    for tile_m, tile_n, plane_m, plane_n in _MMA_SYNC_TILES:
+        sums = plane_m * plane_n // 32 * task.route.accumulator.bits // 32
+        registers = _MMA_SYNC_SPARE_REGISTERS + sums + (16 if on_tensor_cores and not task.promotes else 64)
+        if tile_m < max(4 * rows, STRIP_ROWS + 1) and registers <= 256:
+            # The stages do not fill across tiles, so other blocks must hide the wait. The driver keeps 1 KiB for each.
+            by_memory = (task.target.shared_bytes + 1024) // (stages * (tile_m + tile_n) * STEP_BYTES + 1024)
+            yield mma_sync.MmaSyncKernel(
+                task=task,
+                roles=Roles.preferred(task.preference, PlaneFlowPartition.main_flow_only(), by_default=False),
+                tile_m=tile_m,
+                tile_n=tile_n,
+                plane_m=plane_m,
+                plane_n=plane_n,
+                stages=stages,
+                blocks_per_sm=min(by_memory, 512 // registers),  # Every tile has four planes.
+                splits=1,
+                split_steps=steps,
+            )
