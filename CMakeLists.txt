@@ -21,7 +21,8 @@ find_package(nanobind CONFIG REQUIRED)
 set(native src/anygemm/cpu/native)
 nanobind_add_module(_native NOMINSIZE
   ${native}/decode.cpp ${native}/dispatch.cpp ${native}/encode.cpp ${native}/epilogue.cpp ${native}/module.cpp
-  ${native}/nest.cpp ${native}/pack.cpp ${native}/pool.cpp ${native}/scales.cpp ${native}/kernels/portable.cpp)
+  ${native}/nest.cpp ${native}/pack.cpp ${native}/pool.cpp ${native}/scales.cpp ${native}/search.cpp
+  ${native}/kernels/portable.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 # The contract rounds each step of the epilogue by itself; kernels ask for their fused multiply-adds by name.
 # Buffers of bytes are read as whichever type a kernel takes.

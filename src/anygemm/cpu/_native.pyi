@@ -135,6 +135,34 @@ class Epilogue:
         /,
     ) -> None: ...
 
+class Metric(enum.Enum):
+    hamming = 0
+    tanimoto = 1
+    dot = 2
+
+class Search:
+    def __init__(
+        self,
+        *,
+        metric: Metric,
+        has_float_scores: bool,
+        query_counts: int,
+        row_counts: int,
+        scores: int,
+        indices: int,
+        index_bytes: int,
+        index_base: int,
+        k: int,
+        first_query: int,
+        lists: int,
+        list_stride: int,
+        least_rank: int,
+        capacity: int,
+        query_indices: int,
+        match_count: int,
+    ) -> None: ...
+    def finish(self, queries: int, threads: int, /) -> None: ...
+
 class Operand:
     def __init__(
         self,
@@ -184,6 +212,7 @@ class Nest:
         scales: tuple[int, ...],
         alpha: complex,
         beta: complex,
+        search: Search | None,
         threads: int,
         /,
     ) -> None: ...

@@ -21,7 +21,7 @@ from anygemm.formats.table import Format
 # The most of one operand that is packed at a time. Allocators map anything over 32 MiB afresh for every call.
 PIECE_BYTES = 15 << 20
 _ROUND_BYTES = 8 << 20  # Small products of a batch are packed together, up to this.
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _COLUMN_STEP = 64  # As in native/nest.cpp.
 _TASK_BYTE_PRODUCTS = 1 << 30  # Some hundredths of a second, so that Ctrl-C is prompt.
 _CYCLES_PER_THREAD = 40_000  # Less work than this does not repay a thread.
@@ -35,6 +35,8 @@ _DEPTH_PER_STREAMED_ROW = 4  # Shorter sums are mostly the reduction at their en
 
 _SAME_BITS = {Format.tf32: Format.float32, Format.uint64: Format.int64}
 _TRANSPOSED_FIELDS = [1, 0, 2, 3, 4, COLUMN, COLUMNS, ROW, ROWS, *range(COLUMNS + 1, FIELDS)]
+
+NestRunner = Callable[[Pointers, complex, complex, native.Search | None], None]
 
 
 class _Caches(NamedTuple):
@@ -71,10 +73,17 @@ class NestRoute:
 
     With `streams`, only the few rows of `a` are converted, and `b` is read once where it lies.
     With `transposed`, it computes `b.T @ a.T`, so that a few columns count as a few rows.
+    With `slice_columns`, the pieces of a run are slices of one product, about that wide, which share their rows.
     """
 
     def __init__(
-        self, descriptor: GemmDescriptor, instruction_set: str, *, streams: bool = False, transposed: bool = False
+        self,
+        descriptor: GemmDescriptor,
+        instruction_set: str,
+        *,
+        streams: bool = False,
+        transposed: bool = False,
+        slice_columns: int = 0,
     ) -> None:
         self._descriptor, self._transposed = descriptor, transposed
         self._problem = problem = _transpose(descriptor) if transposed else descriptor
@@ -89,9 +98,11 @@ class NestRoute:
         self._line_bytes = self._depth * native.size_of(kernel.number)
 
         most_lines = PIECE_BYTES // max(self._line_bytes, 1)
-        self._piece_rows = even_part(problem.m, most_lines, kernel.rows)
-        self._piece_columns = problem.n if streams else even_part(problem.n, most_lines, _COLUMN_STEP)
-        self._pieces_per_round, self._a, self._b = self._lay_out_workspace(streams)
+        self.piece_rows = even_part(problem.m, most_lines, kernel.rows)
+        self.piece_columns = problem.n if streams else even_part(problem.n, most_lines, _COLUMN_STEP)
+        if slice_columns:
+            self.piece_columns = even_part(problem.n, min(slice_columns, self.piece_columns), _COLUMN_STEP)
+        self._pieces_per_round, self._a, self._b = self._lay_out_workspace(streams, bool(slice_columns))
         self._block_rows, self._strip_columns, self._depth_block = (
             self._stream_blocks() if streams else self._tile_blocks()
         )
@@ -99,37 +110,52 @@ class NestRoute:
 
     def bind(self, geometry: Geometry, scales: BothScales) -> Callable[[Pieces], Runner]:
         """Fix the strides."""
+        prepare = self.bind_pieces(geometry, scales)
+
+        def prepare_product(products: Pieces) -> Runner:
+            run = prepare(products)
+            return lambda pointers, alpha, beta, stream: run(pointers, alpha, beta, None)
+
+        return prepare_product
+
+    def bind_pieces(self, geometry: Geometry, scales: BothScales) -> Callable[[Pieces], NestRunner]:
+        """As `bind`, for runners that may hand their results to a search."""
         nest, transposed, line_bytes = self._nest(geometry, scales), self._transposed, self._line_bytes
         a, b = (1, 0) if transposed else (0, 1)
 
-        def prepare(products: Pieces) -> Runner:
+        def prepare(products: Pieces) -> NestRunner:
             products = products[:, _TRANSPOSED_FIELDS] if transposed else products
-            pieces = cut(products, self._piece_rows, self._piece_columns).tobytes()
+            pieces = cut(products, self.piece_rows, self.piece_columns).tobytes()
             rows, columns = products[:, ROWS].astype(float), products[:, COLUMNS]
             cycles = rows @ columns * (line_bytes / 32 + 0.5) + (rows + columns).sum() * line_bytes / 8
             useful_threads = int(cycles // _CYCLES_PER_THREAD) + 1
 
-            def run(pointers: Pointers, alpha: complex, beta: complex, stream: int) -> None:
+            def run(pointers: Pointers, alpha: complex, beta: complex, search: native.Search | None) -> None:
                 threads = min(useful_threads, get_num_threads())
                 out, c, bias, _, workspace = pointers[2 : WORKSPACE + 1]
                 addresses = pointers[WORKSPACE + 1 :] or NO_ADDRESSES
-                nest.run(pieces, pointers[a], pointers[b], out, c, bias, workspace, addresses, alpha, beta, threads)
+                nest.run(
+                    pieces, pointers[a], pointers[b], out, c, bias, workspace, addresses, alpha, beta, search, threads
+                )
 
             return run
 
         return prepare
 
-    def _lay_out_workspace(self, streams: bool) -> tuple[int, _Slots, _Slots]:
+    def _lay_out_workspace(self, streams: bool, sliced: bool) -> tuple[int, _Slots, _Slots]:
         problem, kernel, terms = self._problem, self._kernel, self._arithmetic
 
         def slot(lines: int, has_sums: bool) -> _Slots:
-            panel_bytes = round_up(lines * self._line_bytes, _CACHE_LINE)
-            return _Slots(1, panel_bytes, panel_bytes + has_sums * round_up(8 * lines, _CACHE_LINE))
+            panel_bytes = round_up(lines * self._line_bytes, CACHE_LINE)
+            return _Slots(1, panel_bytes, panel_bytes + has_sums * round_up(8 * lines, CACHE_LINE))
 
-        a = slot(self._piece_rows, terms.a_factor != 0)
-        b = slot(round_up(min(self._piece_columns, problem.n), kernel.columns), terms.b_factor != 0)
+        a = slot(self.piece_rows, terms.a_factor != 0)
+        b = slot(round_up(min(self.piece_columns, problem.n), kernel.columns), terms.b_factor != 0)
         b = _Slots(0, 0, 0) if streams else b
-        if problem.grouped or self._piece_rows < problem.m or self._piece_columns < problem.n:
+        if sliced:
+            together = max(min(-(-problem.n // self.piece_columns), _ROUND_BYTES // max(b.slot_bytes, 1)), 1)
+            return together, a, b._replace(copies=b.copies * together)
+        if problem.grouped or self.piece_rows < problem.m or self.piece_columns < problem.n:
             return 1, a, b
 
         # An operand that the whole batch shares has one slot; no other has more slots than it has matrices.
@@ -144,7 +170,7 @@ class NestRoute:
         kernel, caches = self._kernel, _CACHES.get(self._reading.found.instruction_set, _OTHER_CACHES)
         # With short lines, storing the result dominates, and long rows store fastest.
         most_rows = 32 if self._line_bytes <= _SHORT_LINE_BYTES else max(caches.second // self._line_bytes, 48)
-        rows = even_part(self._piece_rows, min(most_rows, self._most_sums // _COLUMN_STEP), kernel.rows)
+        rows = even_part(self.piece_rows, min(most_rows, self._most_sums // _COLUMN_STEP), kernel.rows)
         most_depth = caches.first // (kernel.columns * native.size_of(kernel.number))
         if kernel.number is native.Number.nibbles:
             depth = even_part(self._depth, most_depth * 3 // 2, _NIBBLE_ROUND)
@@ -153,7 +179,7 @@ class NestRoute:
         return rows, self._most_sums // rows // _COLUMN_STEP * _COLUMN_STEP, depth
 
     def _stream_blocks(self) -> tuple[int, int, int]:
-        reading, rows = self._reading, self._piece_rows
+        reading, rows = self._reading, self.piece_rows
         columns = self._most_sums // rows // _COLUMN_STEP * _COLUMN_STEP
         depth = _EXACT_DEPTH if self._arithmetic.widens else max(self._depth, 1)
         if reading.access is native.Access.gathered:  # Up to eight lines are decoded at a time.
@@ -195,7 +221,7 @@ class NestRoute:
                 ),
             )
         )
-        task_columns = _TASK_BYTE_PRODUCTS // (self._block_rows * max(self._line_bytes, _CACHE_LINE))
+        task_columns = _TASK_BYTE_PRODUCTS // (self._block_rows * max(self._line_bytes, CACHE_LINE))
         return native.Nest(
             kernel=self._kernel,
             a=a_operand,
@@ -264,7 +290,7 @@ class NestRoute:
             math_precision=terms.math_precision,
             accumulator=terms.accumulator,
             bit_stable=terms.accumulator.is_integer or not streams,
-            workspace_size=packed_bytes and packed_bytes + _CACHE_LINE - WORKSPACE_ALIGNMENT,
+            workspace_size=packed_bytes and packed_bytes + CACHE_LINE - WORKSPACE_ALIGNMENT,
             notes=tuple(notes),
         )
 

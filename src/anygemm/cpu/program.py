@@ -14,7 +14,7 @@ from anygemm.contract.sku import gemm_sku
 from anygemm.cpu.arithmetic import product_name
 from anygemm.cpu.blas import BlasRoute, blas_takes
 from anygemm.cpu.nest import NestRoute, most_streamed_rows
-from anygemm.cpu.route import ROW, ROWS, Route, resized, whole_products
+from anygemm.cpu.route import ROW, ROWS, Route, changed, whole_products
 from anygemm.cpu.scales import SCALE_ROUNDINGS, BothScales, bind_scales
 from anygemm.formats import codec
 from anygemm.formats.table import Format
@@ -39,7 +39,7 @@ class CpuProgram:
         self._few_rows, self._few_route = most_streamed_rows(descriptor), None
         summaries = [summary]
         if descriptor.grouped and not fixed_order and 0 < self._few_rows < min(descriptor.m, descriptor.n):
-            self._few_route = NestRoute(resized(descriptor, m=self._few_rows), instruction_set, streams=True)
+            self._few_route = NestRoute(changed(descriptor, m=self._few_rows), instruction_set, streams=True)
             summaries.append(self._few_route.summary)
             self._notes.append(f"groups of up to {self._few_rows} rows use {self._few_route.summary.kernel}")
 

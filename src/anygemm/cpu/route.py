@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,9 +75,9 @@ def cut(pieces: Pieces, most_rows: int, most_columns: int) -> Pieces:
     return pieces
 
 
-def resized(descriptor: GemmDescriptor, **sizes: int) -> GemmDescriptor:
-    """The same product with other sizes."""
-    return GemmDescriptor(**{name: getattr(descriptor, name) for name in GemmDescriptor.__dataclass_fields__} | sizes)
+def changed(descriptor: GemmDescriptor, **changes: Any) -> GemmDescriptor:
+    """The same product with these fields replaced."""
+    return GemmDescriptor(**{name: getattr(descriptor, name) for name in GemmDescriptor.__dataclass_fields__} | changes)
 
 
 def even_part(total: int, most: int, step: int) -> int:

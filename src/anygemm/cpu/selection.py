@@ -11,10 +11,15 @@ from anygemm.errors import Unsupported
 
 def select(descriptor: GemmDescriptor, preference: Preference) -> Program:
     """The program for a product on the current instruction set. It runs nothing."""
-    for name in ("pipeline", "partition", "load_flows"):
-        if (value := getattr(preference, name)) is not None:
-            raise Unsupported(f"the preference {name}={value!r} applies to GPU kernels; leave it out on the CPU")
+    check_preference(preference)
 
     from anygemm.cpu.program import CpuProgram  # Loads the native module.
 
     return CpuProgram(descriptor, get_instruction_set(), preference.batch_invariant)
+
+
+def check_preference(preference: Preference) -> None:
+    """Refuse what only a GPU can meet."""
+    for name in ("pipeline", "partition", "load_flows"):
+        if (value := getattr(preference, name)) is not None:
+            raise Unsupported(f"the preference {name}={value!r} applies to GPU kernels; leave it out on the CPU")

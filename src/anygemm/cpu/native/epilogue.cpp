@@ -42,6 +42,14 @@ void activate(Activation activation, Real* values, Index count) {
     }
 }
 
+template <class T>
+void deliver(const Epilogue& epilogue, Index row, Index column, Index count, const T* values) {
+    if constexpr (std::is_integral_v<T> || std::is_same_v<T, float>) {
+        if (epilogue.search) return epilogue.search->offer(row, column, count, values);
+    }
+    write_row(epilogue.out, row, column, count, values);
+}
+
 template <class Real, class Sum>
 void apply_steps(const Epilogue& epilogue, const Sums& sums) {
     const Real alpha = narrow<Real>(epilogue.alpha), beta = narrow<Real>(epilogue.beta);
@@ -68,7 +76,7 @@ void apply_steps(const Epilogue& epilogue, const Sums& sums) {
                 for (Index j = 0; j < count; ++j) values[j] += bias[j];
             }
             if constexpr (!is_complex<Real>) activate(epilogue.activation, values, count);
-            write_row(epilogue.out, sums.row + i, column, count, values);
+            deliver(epilogue, sums.row + i, column, count, values);
         }
     }
 }
@@ -101,7 +109,7 @@ void apply_as(const Epilogue& epilogue, const Sums& sums, Coding own_coding) {
             Byte* const to = out.data + (sums.row + i) * out.row_stride + sums.column * out.column_stride;
             copy_past_cache(to, reinterpret_cast<const Byte*>(line), sums.columns * sizeof(Sum));
         } else {
-            write_row(out, sums.row + i, sums.column, sums.columns, line);
+            deliver(epilogue, sums.row + i, sums.column, sums.columns, line);
         }
     }
 #if defined(__SSE2__)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "scales.h"
+#include "search.h"
 
 namespace anygemm {
 
@@ -24,6 +25,7 @@ struct Epilogue {
     std::array<std::optional<Scales>, 2>
         scales;  // Those of a and of b that are constant along K, in the result's axes.
     std::complex<double> alpha, beta;
+    const Search* search = nullptr;  // If not null, it receives the results instead of `out`.
 
     // The same steps, with the arguments of one call.
     Epilogue at(Byte* out_data, Byte* c_data, Byte* bias_data, std::complex<double> alpha_value,

@@ -206,6 +206,45 @@ void bind_epilogue(nb::module_& module) {
         });
 }
 
+void bind_search(nb::module_& module) {
+    nb::enum_<Metric>(module, "Metric")
+        .value("hamming", Metric::hamming)
+        .value("tanimoto", Metric::tanimoto)
+        .value("dot", Metric::dot);
+    nb::class_<Search>(module, "Search")
+        .def(
+            "__init__",
+            [](Search* self, Metric metric, bool has_float_scores, Address query_counts, Address row_counts,
+               Address scores, Address indices, int index_bytes, std::int64_t index_base, Index k, Index first_query,
+               Address lists, Index list_stride, std::int64_t least_rank, Index capacity, Address query_indices,
+               Address match_count) {
+                new (self) Search{metric,
+                                  has_float_scores,
+                                  pointer<std::int32_t>(query_counts),
+                                  pointer<std::int32_t>(row_counts),
+                                  pointer(scores),
+                                  pointer(indices),
+                                  index_bytes,
+                                  index_base,
+                                  k,
+                                  first_query,
+                                  pointer<std::uint64_t>(lists),
+                                  list_stride,
+                                  least_rank,
+                                  capacity,
+                                  pointer(query_indices),
+                                  pointer<std::int64_t>(match_count)};
+            },
+            nb::kw_only(), "metric"_a, "has_float_scores"_a, "query_counts"_a, "row_counts"_a, "scores"_a, "indices"_a,
+            "index_bytes"_a, "index_base"_a, "k"_a, "first_query"_a, "lists"_a, "list_stride"_a, "least_rank"_a,
+            "capacity"_a, "query_indices"_a, "match_count"_a)
+        .def("finish", [](const Search& self, Index queries, int threads) {
+            run_released(threads, [&](Team& team) {
+                return team.for_each(queries, [&](Index query) { self.finish(self.first_query + query); });
+            });
+        });
+}
+
 void bind_nest(nb::module_& module) {
     module.attr("SUMS_BYTES") = sums_bytes;
     module.attr("GATHER_BYTES") = gather_bytes;
@@ -219,16 +258,21 @@ void bind_nest(nb::module_& module) {
              nb::kw_only(), "kernel"_a, "a"_a, "b"_a, "epilogue"_a, "k"_a, "access"_a, "across"_a, "weights"_a, "sum"_a,
              "widens"_a, "scale"_a, "constant"_a, "block_rows"_a, "strip_columns"_a, "depth_block"_a, "task_columns"_a,
              "tasks_per_thread"_a, "pieces_per_round"_a)
-        .def("run",
-             [](const Nest& self, const nb::bytes& pieces, Address a, Address b, Address out, Address c, Address bias,
-                Address workspace, std::array<Address, 8> scales, Scalar alpha, Scalar beta, int threads) {
-                 const Call call{pointer(a), pointer(b),    pointer(out),
-                                 pointer(c), pointer(bias), pointer(workspace),
-                                 alpha,      beta,          {scale_addresses(&scales[0]), scale_addresses(&scales[4])}};
-                 const auto* const first = static_cast<const Piece*>(pieces.data());
-                 const Index count = pieces.size() / sizeof(Piece);
-                 run_released(threads, [&](Team& team) { return self.run(first, count, call, team); });
-             });
+        .def(
+            "run",
+            [](const Nest& self, const nb::bytes& pieces, Address a, Address b, Address out, Address c, Address bias,
+               Address workspace, std::array<Address, 8> scales, Scalar alpha, Scalar beta, const Search* search,
+               int threads) {
+                const Call call{pointer(a), pointer(b),    pointer(out),
+                                pointer(c), pointer(bias), pointer(workspace),
+                                alpha,      beta,          {scale_addresses(&scales[0]), scale_addresses(&scales[4])},
+                                search};
+                const auto* const first = static_cast<const Piece*>(pieces.data());
+                const Index count = pieces.size() / sizeof(Piece);
+                run_released(threads, [&](Team& team) { return self.run(first, count, call, team); });
+            },
+            "pieces"_a, "a"_a, "b"_a, "out"_a, "c"_a, "bias"_a, "workspace"_a, "scales"_a, "alpha"_a, "beta"_a,
+            "search"_a.none(), "threads"_a);
 }
 
 }  // namespace
@@ -239,5 +283,6 @@ NB_MODULE(_native, module) {
     bind_kernels(module);
     bind_matrix(module);
     bind_epilogue(module);
+    bind_search(module);
     bind_nest(module);
 }

@@ -136,6 +136,7 @@ private:
         if (rows <= 0) return;
         Epilogue epilogue = nest_.epilogue.at(call_.out + piece.out, call_.c + piece.c, call_.bias + piece.bias,
                                               call_.alpha, call_.beta);
+        epilogue.search = call_.search;
         for (int position = 0; position < 2; ++position) {
             if (auto& scales = epilogue.scales[position]) scales = scales->at(call_.scales_of(piece, position));
         }

@@ -34,6 +34,7 @@ struct Call {
     Byte *a, *b, *out, *c, *bias, *workspace;
     std::complex<double> alpha, beta;
     ScaleAddresses scales[2];
+    const Search* search;
 
     ScaleAddresses scales_of(const Piece& piece, int position) const {
         ScaleAddresses addresses = scales[position];
