@@ -22,6 +22,7 @@ from anygemm.contract.preference import Preference
 from anygemm.contract.scaling import Scaling
 from anygemm.contract.sku import KernelSku
 from anygemm.errors import BufferTooSmall, DeviceError, Error, InvalidProblem, Unsupported, WorkspaceTooSmall
+from anygemm.formats.elem import Elem
 from anygemm.formats.table import ElementKind, Format
 from anygemm.operands import cast, dequantize, view
 from anygemm.planning import GemmPlan
@@ -30,6 +31,8 @@ from anygemm.prepared import prepare
 if TYPE_CHECKING:
     from anygemm.files import load, save
     from anygemm.quantization import quantize
+    from anygemm.search import Index, topk
+    from anygemm.search import Index, topk
 
 __version__ = "0.1.0"
 
@@ -40,6 +43,7 @@ _HOMES = {"Index": "search", "load": "files", "quantize": "quantization", "save"
 __all__ = [
     "BufferTooSmall",
     "DeviceError",
+    "Elem",
     "ElementKind",
     "Epilogue",
     "Error",
@@ -47,6 +51,8 @@ __all__ = [
     "GemmArgs",
     "GemmDescriptor",
     "GemmPlan",
+    "Index",
+    "Index",
     "InputLoadFlow",
     "InvalidProblem",
     "KernelSku",
@@ -72,6 +78,8 @@ __all__ = [
     "save",
     "set_instruction_set",
     "set_num_threads",
+    "topk",
+    "topk",
     "view",
 ]
 

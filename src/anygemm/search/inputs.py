@@ -1,0 +1,105 @@
+"""Reading and checking the arguments of a search."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple, get_args
+
+from anygemm.arrays.library import Buffer
+from anygemm.arrays.reading import Reading, capacity
+from anygemm.arrays.tensor import adopt_operand
+from anygemm.contract.search import Metric
+from anygemm.devices import choose_device, require_gpu
+from anygemm.errors import InvalidProblem, Unsupported
+from anygemm.formats.table import Format
+
+
+class Kind(NamedTuple):
+    """What two sets of rows must share to be compared."""
+
+    length: int
+    # The type of plain unsigned codes. Their bit order is unknown, and harmless only if both sides share it.
+    raw: Format | None
+
+
+class Rows(NamedTuple):
+    """An argument `[rows, K]`. Under a metric of bits it is `bin`, or `bool` that is packed a chunk at a time."""
+
+    buffer: Buffer
+    kind: Kind
+
+
+def read_metric(metric: Any) -> Metric:
+    """The `metric=` argument."""
+    for known in get_args(Metric):
+        if isinstance(metric, str) and metric == known:
+            return known  # type: ignore[no-any-return]
+    raise InvalidProblem(f"metric is {metric!r}; use 'hamming' or 'tanimoto' for bits, or 'dot' for any format")
+
+
+def read_count(value: Any, name: str) -> int:
+    """A number of rows to find."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0) != 0 or value < 1:
+        raise InvalidProblem(f"{name} is {value!r}; use a whole number, 1 or more")
+    return operator.index(value)
+
+
+def check_enough_rows(k: int, rows: int) -> None:
+    """Refuse to find more rows than there are."""
+    if k > rows:
+        remedy = f"use a number from 1 to {rows:,}" if rows else "add some first"
+        raise InvalidProblem(f"k is {k:,}, but the database has {rows:,} rows; {remedy}")
+
+
+def read_device(home: int, requested: object) -> int:
+    """Where to search arrays that are on `home`."""
+    device = choose_device(home, requested)
+    if isinstance(device, str):
+        raise Unsupported(f"device is {requested!r}, a chip that only ag.plan takes; use 'cuda' to search")
+    if device != home:
+        require_gpu(device)
+    return device
+
+
+def read_rows(value: Any, name: str, metric: Metric) -> Rows:
+    """The argument `name`, as the metric reads it."""
+    buffer = adopt_operand(value, name)
+    storage = buffer.storage
+    format, shape = storage.format, storage.shape
+    if len(shape) != 2:
+        remedy = f"pass one row as {name}[None]" if len(shape) == 1 else "reshape it"
+        raise InvalidProblem(f"{name} has shape {shape}, but a search takes [rows, K]; {remedy}")
+    if format.family == "complex":
+        raise InvalidProblem(f"{name} is {format}, and complex scores have no order; use real numbers")
+    if metric == "dot" or (format in (Format.bin, Format.bool) and not buffer.scales):
+        return Rows(buffer, Kind(shape[1], None))
+    if format.family == "unsigned" and not format.is_packed and not buffer.scales:
+        bits = Reading(Format.bin, capacity(storage, Format.bin, -1), -1).apply(storage)
+        return Rows(buffer._replace(storage=bits), Kind(bits.shape[1], format))
+    remedy = f"use ag.cast({name}, 'bin') to set a bit where x > 0, or metric='dot' for the values"
+    if buffer.scales:
+        raise InvalidProblem(f"{name} has scales, but {metric} compares plain bits; {remedy}")
+    if format is Format.int8:
+        remedy = f"use ag.view({name}, 'binary') for sentence-transformers' packed bytes. Otherwise {remedy}"
+    elif format.family == "signed" and not format.is_packed:
+        remedy = f"use ag.view({name}, 'bin') if they are packed in it. Otherwise {remedy}"
+    raise InvalidProblem(f"{name} is {format}, but {metric} compares bits; {remedy}")
+
+
+def check_comparable(given: Kind, name: str, database: Kind, metric: Metric) -> None:
+    """Refuse rows whose elements do not line up with those of the database."""
+    if given.raw is not database.raw:
+        raw_name, raw, other = (name, given.raw, "database") if given.raw else ("database", database.raw, name)
+        raise InvalidProblem(
+            f"{raw_name} is plain {raw}, whose bit order need not be that of {other}; use ag.view({raw_name}, 'bin') "
+            "for faiss codes, or 'ubinary' for numpy.packbits and sentence-transformers"
+        )
+    if given.length != database.length:
+        unit, remedy = "elements", "both must be [rows, K] with one K"
+        if metric != "dot":
+            unit = "bits"
+            if -(-given.length // 8) == -(-database.length // 8):
+                remedy = "if the longer is padded, give its true length with ag.view(..., shape=(rows, bits))"
+        raise InvalidProblem(
+            f"{name} has rows of {given.length:,} {unit}, but the database has rows of {database.length:,}; {remedy}"
+        )

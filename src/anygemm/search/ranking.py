@@ -1,0 +1,40 @@
+"""The order of results, in NumPy: best score first, NaN last, and ties to the lower index."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm.contract.search import Metric
+
+Array = NDArray[Any]
+
+
+def rank_keys(scores: Array, metric: Metric) -> Array:
+    """Integers that are smaller for better scores, and equal for equal ones."""
+    if metric == "hamming":
+        return scores
+    if scores.dtype.kind != "f":
+        return ~scores
+    with np.errstate(invalid="ignore"):
+        bits = (0 - scores).view(f"i{scores.itemsize}")  # Both zeros become +0.
+    largest = np.iinfo(bits.dtype).max
+    return np.where(np.isnan(scores), largest, np.where(bits < 0, bits ^ largest, bits))
+
+
+def best_columns(scores: Array, k: int, metric: Metric) -> Array:
+    """The columns of the best `k` scores of each row, in order."""
+    keys = rank_keys(scores, metric)
+    last = np.partition(keys, k - 1, axis=1)[:, k - 1 : k]
+    better, tied = keys < last, keys == last
+    room = k - np.count_nonzero(better, axis=1, keepdims=True)
+    columns = np.nonzero(better | (tied & (np.cumsum(tied, axis=1, dtype=np.int32) <= room)))[1].reshape(-1, k)
+    return np.take_along_axis(columns, np.argsort(np.take_along_axis(keys, columns, 1), kind="stable"), 1)
+
+
+def keep_best(scores: Array, indices: Array, k: int, metric: Metric) -> tuple[Array, Array]:
+    """The best `k` of each row, where equal scores stand in the order of their indices."""
+    columns = best_columns(scores, min(k, scores.shape[1]), metric)
+    return np.take_along_axis(scores, columns, 1), np.take_along_axis(indices, columns, 1)

@@ -1,0 +1,84 @@
+"""The slower path, for what no back end fuses: blocks of the plain product, selected from on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from anygemm.arrays.library import Buffer
+from anygemm.contract.descriptor import Epilogue
+from anygemm.contract.search import SearchDescriptor
+from anygemm.formats import codec
+from anygemm.formats.table import Format
+from anygemm.planning import plan_arrays
+from anygemm.search.chunks import chunks_of, row_count
+from anygemm.search.programs import product_of, row_counter, scale_pointers
+from anygemm.search.ranking import Array, keep_best
+from anygemm.search.site import Site
+
+BLOCK_SCORES = 1 << 22
+BLOCK_ROWS = 1 << 16
+
+
+def best_rows(site: Site, queries: Buffer, rows: Buffer, base: int, search: SearchDescriptor) -> tuple[Array, Array]:
+    """The scores and indices of a top-k search."""
+    assert search.k is not None
+    shape = row_count(queries), search.k
+    scores, indices = (np.empty(shape, codec.code_dtype(each)) for each in (search.score_format, search.index_format))
+    for first, start, block in _score_blocks(site, queries, rows, search):
+        these, kept = slice(first, first + len(block)), min(start, search.k)
+        numbers = np.broadcast_to(np.arange(base + start, base + start + block.shape[1]), block.shape)
+        # Earlier rows come first, so that they win ties.
+        both = np.hstack((scores[these, :kept], block)), np.hstack((indices[these, :kept], numbers))
+        kept = min(kept + block.shape[1], search.k)
+        scores[these, :kept], indices[these, :kept] = keep_best(*both, kept, search.metric)
+    return scores, indices
+
+
+def rows_within(
+    site: Site, queries: Buffer, rows: Buffer, base: int, search: SearchDescriptor, threshold: float
+) -> Iterator[tuple[Array, Array, Array]]:
+    """The queries, scores and rows of the matches of a range search, some at a time."""
+    limit = np.float64(threshold)
+    for first, start, block in _score_blocks(site, queries, rows, search):
+        owners, columns = np.nonzero(block <= limit if search.metric == "hamming" else block >= limit)
+        yield owners + first, block[owners, columns], columns + (base + start)
+
+
+def _score_blocks(
+    site: Site, queries: Buffer, rows: Buffer, search: SearchDescriptor
+) -> Iterator[tuple[int, int, Array]]:
+    """Each block of scores, after the numbers of its first query and row. Rows come in order."""
+    width = min(max(BLOCK_ROWS, search.k or 0), row_count(rows))
+    for start, some_rows in chunks_of(rows, width):
+        for first, some_queries in chunks_of(queries, BLOCK_SCORES // width):
+            yield first, start, _scores(site, some_queries, some_rows, search)
+
+
+def _scores(site: Site, queries: Buffer, rows: Buffer, search: SearchDescriptor) -> Array:
+    if search.metric != "tanimoto":
+        return _product(site, queries, rows, search, search.score_format)
+    shared = _product(site, queries, rows, search, Format.int32)
+    either = _bit_counts(site, queries)[:, None] - shared + _bit_counts(site, rows)
+    return np.asarray(shared.astype(np.float32) / np.maximum(either, 1).astype(np.float32))
+
+
+def _product(site: Site, queries: Buffer, rows: Buffer, search: SearchDescriptor, format: Format) -> Array:
+    geometry, a_scaled, b_scaled = product_of(queries, rows, format)
+    out, bit_op = site.new(geometry.out), search.product.bit_op
+    arrays, scales = (queries.pointer, rows.pointer, out.pointer, 0, 0, 0), scale_pointers(queries, rows)
+    plan, bind = plan_arrays(geometry, (*arrays, 0, *scales), Epilogue(), bit_op, site.device, None, a_scaled, b_scaled)
+    workspace = site.dense(Format.uint8, plan.workspace_size)
+    with site.working(queries, rows, out, workspace) as (stream, _):
+        bind()((*arrays, workspace.pointer, *scales), 1.0, 1.0, stream)
+    return site.fetch(out)
+
+
+def _bit_counts(site: Site, rows: Buffer) -> Array:
+    if not rows.storage.shape[1]:
+        return np.zeros(row_count(rows), np.int32)
+    counts = site.dense(Format.int32, row_count(rows))
+    with site.working(rows, counts) as (stream, _):
+        row_counter(rows)(rows.pointer, counts.pointer, stream)
+    return site.fetch(counts)
