@@ -26,6 +26,8 @@ def shrunk(case):
     """The same kind of case, at a size that PyTorch takes on every device."""
     if isinstance(case, DecodeCase):
         return dataclasses.replace(case, n=384, k=256, layers=2, heads=4, cached_heads=2, vocabulary=50, context=9)
+    if isinstance(case, cases.SearchCase):
+        return dataclasses.replace(case, m=min(case.m, 5), n=300, k=256)
     return dataclasses.replace(case, m=min(case.m, 40), n=48, k=256, batch=min(case.batch, 3), preference=None)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from anygemm.contract.preference import Preference
+from anygemm.contract.search import Metric
 from anygemm.errors import InvalidProblem
 from anygemm.formats.table import Format
 
@@ -141,6 +142,28 @@ class DecodeCase(Case):
         return 0
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SearchCase(Case):
+    """The `best` of `n` rows of `k` bits for each of `m` queries. The peer "random" is our top-10 of random rows."""
+
+    best: int = 10
+    metric: Metric = "hamming"
+    data: Literal["random", "clustered", "identical", "sorted"] = "random"
+    indexed: bool = False  # Search an `Index`, built once and untimed.
+    peer: Literal["float16", "faiss", "copy", "random"] = "random"
+
+    @property
+    def name(self) -> str:
+        notes = ("" if self.data == "random" else f" {self.data}") + (" Index" if self.indexed else "")
+        return f"search {self.metric} top-{self.best} {self.m}x{self.n}x{self.k}{notes}"
+
+    def traffic_bytes(self, out_format: Format) -> int:
+        return (self.m + self.n) * self.k // 8 + 12 * self.m * self.best
+
+
+_SEARCH = (Format.bin, 4096, 2**20, 1024)
+_CPU_SEARCH = (200_000, 1024)
+_HARD_DATA: tuple[Literal["clustered", "identical", "sorted"], ...] = ("clustered", "identical", "sorted")
 _INT4 = Scheme("int4/128", "int4", (1, 128), 4.25)
 _INT8_ROWS, _FP8_ROWS = Scheme("int8/row", "int8", (1, -1), 8), Scheme("e4m3/row", "e4m3", (1, -1), 8)
 _FP8_GROUPS, _FP8_BLOCKS = Scheme("e4m3/128", "e4m3", (1, 128), 8.25), Scheme("e4m3/128x128", "e4m3", (128, 128), 8)
@@ -193,6 +216,13 @@ CASES: dict[Device, tuple[Case, ...]] = {
         *(ScaledCase(Format.bfloat16, *_LARGE, 0.85, a_scheme=each, w_scheme=each) for each in (_MXFP8, _MXFP4)),
         *(QuantizeCase(format, 8192, 1, 8192, 0.75) for format in (Format.int8, Format.e4m3)),
         DecodeCase(Format.int4, 1, *_LAYER, 1.5, "Llama 3 8B"),
+        SearchCase(*_SEARCH, 15.0, peer="float16"),
+        SearchCase(*_SEARCH, indexed=True),
+        SearchCase(*_SEARCH, 1 / 1.5, metric="tanimoto"),
+        SearchCase(*_SEARCH, 1 / 2, best=100),
+        *(SearchCase(*_SEARCH, 1 / 5, data=data) for data in _HARD_DATA),
+        SearchCase(Format.bin, 4096, 10 * 2**20, 1024),  # Shows that the scratch memory stays the same.
+        SearchCase(Format.bin, 1, 2**24, 1024, 0.75, peer="copy"),
     ),
     "cpu": (
         Case(Format.bin, 2048, 16384, 1024, 3.5, cpu_peers=("NumKong", "faiss"), avx512_target=1.0),
@@ -201,6 +231,8 @@ CASES: dict[Device, tuple[Case, ...]] = {
         Case(Format.int8, 1, 4096, 4096, note="skinny", cpu_peers=_INT8_PEERS),
         Case(Format.e4m3, 1, 4096, 4096, 3.0, "skinny", cpu_peers=("NumKong",), avx512_target=3.0),
         ScaledCase(Format.float32, 1, 4096, 4096, 2.5, w_scheme=_INT4, cpu_peers=("float32 BLAS",), avx512_target=2.5),
+        *(SearchCase(Format.bin, m, *_CPU_SEARCH, least, peer="faiss") for m, least in ((1000, 5), (16, 2), (1, 1))),
+        *(SearchCase(Format.bin, 1000, *_CPU_SEARCH, 1 / 5, data=data) for data in _HARD_DATA),
     ),
 }
 

@@ -10,9 +10,10 @@ import numpy as np
 
 import anygemm as ag
 from anygemm.arrays.numpy_arrays import numpy_dtype
-from anygemm.cli.bench.cases import ScaledCase
+from anygemm.cli.bench.cases import ScaledCase, SearchCase
 from anygemm.cli.bench.check import Samples, WrongResult
 from anygemm.cli.bench.cpu_peers import PEERS, Array
+from anygemm.cli.bench.cpu_search import measure_search
 from anygemm.cli.bench.row import Row, summarize
 from anygemm.cli.bench.timing import Timer, compare, wall_clock
 from anygemm.formats.table import Format
@@ -37,6 +38,8 @@ class CpuBench:
         """Check and time the row's case."""
         case, random = row.case, np.random.default_rng(0)
         row.target = case.avx512_target if ag.get_instruction_set() in ("avx512", "amx") else case.target
+        if isinstance(case, SearchCase):
+            return measure_search(row, case, self.burst_seconds)
         a, a_values = _random(random, case.format, case.m, case.k)
         w, w_values = _random(random, case.format, case.n, case.k)
         operands: tuple[Any, Any] = (ag.view(a, "bin"), ag.view(w, "bin").T) if case.format is Format.bin else (a, w.T)

@@ -9,6 +9,7 @@ import torch
 from anygemm import cuda
 from anygemm.cli.bench.cases import Case
 from anygemm.cli.bench.row import Row, summarize
+from anygemm.cli.bench.search_operands import SearchWork
 from anygemm.cli.bench.timing import Timer, compare, wall_clock
 from anygemm.cli.bench.torch_operands import Contender
 from anygemm.cli.bench.work import work_of
@@ -73,6 +74,7 @@ class GpuBench:
             work = work_of(case, "cuda")
             if sku := work.sku():
                 row.kernel, row.passes = f"{sku.kernel} [{sku.instruction}]", sku.passes
+            row.scratch_bytes = work.scratch_bytes if isinstance(work, SearchWork) else None
             ours = self._timer(case, work.ours())
             try:
                 contender = work.peer()

@@ -28,6 +28,7 @@ def as_record(row: Row) -> dict[str, Any]:
         "meets_target": ratio >= row.target if ratio and row.target else None,
         "kernel": row.kernel,
         "passes": row.passes,
+        "scratch_bytes": row.scratch_bytes,
         "peer_faults": row.peer_faults,
         "error": row.error,
     }
@@ -52,6 +53,8 @@ def _cells(row: Row) -> list[str]:
     rate, share, ratio = record["operations_per_second"], record["share_of_limit"], record["ratio"]
     verdict = {True: " met", False: " MISSED", None: ""}[record["meets_target"]]
     kernel = " + ".join(filter(None, (row.kernel, *row.passes)))
+    if row.scratch_bytes is not None:
+        kernel += f"; {_digits(row.scratch_bytes / 1e6)} MB of scratch"
     return [
         row.case.name,
         "FAILED" if row.error else _duration(record["seconds"]),

@@ -17,6 +17,7 @@ class Row:
     peer: str | None = None
     timing: Timing | None = None
     limit_seconds: float | None = None  # The least time that the hardware allows.
+    scratch_bytes: int | None = None  # Of a search.
     peer_faults: list[str] = field(default_factory=list)
     error: str | None = None
 

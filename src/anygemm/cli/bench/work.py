@@ -1,8 +1,9 @@
 """Which operands and calls each kind of GPU case has."""
 
-from anygemm.cli.bench.cases import Case, DecodeCase, QuantizeCase, ScaledCase
+from anygemm.cli.bench.cases import Case, DecodeCase, QuantizeCase, ScaledCase, SearchCase
 from anygemm.cli.bench.decoder import DecodeWork
 from anygemm.cli.bench.scaled_operands import QuantizeWork, ScaledOperands
+from anygemm.cli.bench.search_operands import SearchWork
 from anygemm.cli.bench.torch_operands import TorchOperands, Work
 
 
@@ -14,4 +15,6 @@ def work_of(case: Case, device: str) -> Work:
         return QuantizeWork(case, device)
     if isinstance(case, DecodeCase):
         return DecodeWork(case, device)
+    if isinstance(case, SearchCase):
+        return SearchWork(case, device)
     return TorchOperands(case, device)
