@@ -38,11 +38,11 @@ template <int ROWS, int FIRST_STAGED_ROW, Flow FLOW, Flow OWN_FLOW> class Loader
     }
   }
 
-  // For a last step that K does not fill.
+  // For a last step that K does not fill. As a rolled loop, NVRTC 13.0 advances a register that the next loop reads.
   INLINE void load_part(u32 stage, int step_bytes) const {
     if constexpr (FLOW == OWN_FLOW)
-      _Pragma("unroll 1") for (int i = 0; i * PASS_ROWS < rows_left; ++i)
-        copy_async(place(stage, i * PASS_ROWS), source + i * pass_stride, clamp(step_bytes - byte, 0, 16));
+      UNROLL for (int i = 0; i * PASS_ROWS < ROWS; ++i)
+        if (i * PASS_ROWS < rows_left) copy_async(place(stage, i * PASS_ROWS), source + i * pass_stride, clamp(step_bytes - byte, 0, 16));
   }
 
   INLINE void advance() { source += STEP_BYTES; }
