@@ -1,4 +1,5 @@
 # make example   classify handwritten digits, on the GPU if there is one
+# make models    quantize a language model and an embedding model, which are downloaded
 # make test      lint, types, layers and tests (`make lint` and `make pytest` are its halves)
 # make bench     time anygemm beside its peers
 #
@@ -9,7 +10,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: example test lint pytest bench build-offline
+.PHONY: example models test lint pytest bench build-offline
 .NOTPARALLEL:
 
 ifeq ($(VENV),)
@@ -26,6 +27,10 @@ COMMA := ,
 
 example: $(call installed,example$(WITH_CUDA))
 	$(RUN) examples/digits.py
+
+models: $(call installed,models$(WITH_CUDA))
+	$(RUN) examples/language_model.py
+	$(RUN) examples/embeddings.py
 
 test: lint pytest
 

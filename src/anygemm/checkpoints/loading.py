@@ -37,7 +37,7 @@ SCHEMES = {
     "modelopt": Scheme(read_modelopt, ("weight_scale", "weight_scale_2")),
 }
 # These names mean a quantized layer in any checkpoint.
-_TELLTALES = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
+TELLTALES = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
 
 
 def load(folder: str | os.PathLike[str]) -> dict[str, Any]:
@@ -59,7 +59,8 @@ def load(folder: str | os.PathLike[str]) -> dict[str, Any]:
     for name, file in files.items():
         if name in used:
             continue
-        if name.endswith(_TELLTALES) or name in tensors:
+        is_from_our_layer = f"{name.rpartition('.')[0]}.weight_description" in files  # `ag.torch` reads those.
+        if (name.endswith(TELLTALES) and not is_from_our_layer) or name in tensors:
             raise InvalidProblem(
                 f"{file.path}: {name!r} is part of a quantized layer, in a scheme that {settings.path.name} does not "
                 "name; restore the 'quantization_config' that the checkpoint came with"

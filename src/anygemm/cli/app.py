@@ -13,6 +13,7 @@ from anygemm.cli.bench.cases import Device, select_cases
 from anygemm.cli.bench.run import run_bench
 from anygemm.cli.info import describe, has_gpu
 from anygemm.cli.output import check_output
+from anygemm.cli.quantize import quantize_model
 from anygemm.cli.terminal import show
 from anygemm.contract.descriptor import Activation, BitOp
 from anygemm.errors import Error
@@ -69,6 +70,26 @@ def matmul(
         device=device,
     )
     show(f"{output}: {files.save(output, result)}")
+
+
+@app.command()
+def quantize(
+    source: Annotated[Path, typer.Argument(metavar="IN", help="A .safetensors file, or a model's folder.")],
+    destination: Annotated[Path, typer.Argument(metavar="OUT", help="The file, or the new folder, to write.")],
+    format: Annotated[
+        str, typer.Option("--format", metavar="FORMAT", help="Such as int4, int8, fp8, mxfp4 or nvfp4.")
+    ] = "int4",
+    block: Annotated[
+        str | None, typer.Option(metavar="ROWS,COLUMNS", help="What shares a scale: 1,128 by default; 1,-1 for a row.")
+    ] = None,
+    zero_point: Annotated[bool, typer.Option("--zero-point", help="Give each block a zero point too.")] = False,
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Keep tensors such as lm_head. May be repeated.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file OUT if it exists.")] = False,
+) -> None:
+    """Quantize the weight matrices of a model, and print the size and error of each."""
+    show(quantize_model(source, destination, format, block, zero_point, skip or (), force))
 
 
 @app.command()

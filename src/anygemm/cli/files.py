@@ -1,34 +1,23 @@
 """Arrays in .npy and .safetensors files. Nothing is unpickled."""
 
 import difflib
-import json
 import re
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401 (It teaches NumPy the names of the narrow dtypes.)
 import numpy as np
-import safetensors
-import safetensors.numpy
 from numpy.typing import NDArray
 
 import anygemm as ag
-from anygemm.cli.output import write_atomically
 from anygemm.errors import InvalidProblem
+from anygemm.files.atomic import write_atomically
+from anygemm.files.container import reading, write_container
+from anygemm.files.stored import StoredFile
 from anygemm.formats.table import Format
 
 _RESULT_NAME = "result"
 _NAMES_SHOWN = 8
-# The other safetensors dtypes, such as BF16 and I8, are already aliases of formats.
-_SAFETENSORS_FORMATS = {
-    "F4": Format.e2m1,
-    "F6_E2M3": Format.e2m3,
-    "F6_E3M2": Format.e3m2,
-    "F8_E4M3": Format.e4m3,
-    "F8_E5M2": Format.e5m2,
-    "F8_E8M0": Format.e8m0,
-}
 
 
 class Source(NamedTuple):
@@ -47,26 +36,26 @@ def locate(source: str) -> Source:
 def load(source: str, format: str | None = None) -> Any:
     """An array, or a `Tensor` where its bytes are to be read as `format`."""
     path, name = locate(source)
-    try:
+    with reading(path):
         with path.open("rb") as file:
             start = file.read(9)
+        array: Any
         if start.startswith(np.lib.format.MAGIC_PREFIX) and name is None:
-            array, stored_format = _read_npy(path), None
+            array = _read_npy(path)
+            if array.dtype.type is np.void:  # What `numpy.save` makes of bfloat16 and fp8.
+                if format is None or array.dtype.names or array.itemsize > 2:
+                    raise InvalidProblem(f"it holds raw {array.dtype} items; name their format, or use .safetensors")
+                array = array.view(f"u{array.itemsize}")
+            Format(array.dtype)  # Refuses strings and dates here, where the file can be named.
         elif start[8:] == b"{":  # A JSON header, after its length.
-            array, stored_format = _read_safetensors(path, name)
+            stored = StoredFile(path)
+            name = _choose(path, name, list(stored.names))
+            if format and stored.is_scaled(name):
+                raise InvalidProblem(f"{name!r} has a format and scales of its own, so it cannot be read as {format}")
+            array = stored.read(name)
         else:
             raise InvalidProblem("it is not a .npy or .safetensors file")
-        if array.dtype.type is np.void:  # What `numpy.save` makes of bfloat16 and fp8.
-            if format is None or array.dtype.names or array.itemsize > 2:
-                raise InvalidProblem(f"it holds raw {array.dtype} items; name their format, or use .safetensors")
-            array = array.view(f"u{array.itemsize}")
-        Format(array.dtype)  # Refuses strings and dates here, where the file can be named.
-        format = format or stored_format
         return array if format is None else ag.view(array, format)
-    except OSError as error:
-        raise InvalidProblem(f"cannot read {path}: {error.strerror or error}") from error
-    except InvalidProblem as error:
-        raise InvalidProblem(f"cannot read {path}: {error}") from error
 
 
 def check_suffix(path: Path) -> None:
@@ -84,8 +73,7 @@ def save(path: Path, result: Any) -> str:
     if path.suffix.lower() == ".safetensors":
         if format is Format.complex128:
             raise InvalidProblem(f"cannot write {path}: safetensors has no complex128; write a .npy file")
-        content = safetensors.numpy.save({_RESULT_NAME: array})
-        write_atomically(path, lambda temporary: temporary.write_bytes(content))
+        write_container(path, {_RESULT_NAME: array})
         return summary
     if array.dtype.type.__module__ == "ml_dtypes":  # A .npy file would forget the type.
         array, summary = array.astype(np.float32), f"{summary}, held exactly as float32"
@@ -105,29 +93,6 @@ def _read_npy(path: Path) -> NDArray[Any]:
         raise InvalidProblem(f"it is damaged, or does not hold plain numbers ({error})") from error
     # One order for all files, since a float sum's last bits may depend on the layout.
     return np.asarray(array, array.dtype.newbyteorder("="), order="C")
-
-
-def _read_safetensors(path: Path, name: str | None) -> tuple[NDArray[Any], Format | None]:
-    """One tensor's slots, and its format if they are packed.
-
-    The library validates the file, but without PyTorch it loads no fp8, so the bytes are read here.
-    """
-    try:
-        with safetensors.safe_open(path, framework="numpy") as validated:
-            name = _choose(path, name, validated.keys())
-    except safetensors.SafetensorError as error:
-        raise InvalidProblem(f"it is damaged ({error})") from error
-    with path.open("rb") as file:
-        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
-        start, end = entry["data_offsets"]
-        data = np.fromfile(file, np.uint8, end - start, offset=start)
-    format, shape = Format(_SAFETENSORS_FORMATS.get(entry["dtype"], entry["dtype"])), entry["shape"]
-    if not format.is_packed:
-        return data.view(str(format.dtype_name)).reshape(shape), None
-    row_bytes, spare_bits = divmod(shape[-1] * format.bits, 8)
-    if spare_bits:
-        raise InvalidProblem(f"the rows of {name!r}, {shape[-1]} {format} values each, do not start on bytes")
-    return data.reshape(*shape[:-1], row_bytes), format
 
 
 def _choose(path: Path, name: str | None, names: list[str]) -> str:

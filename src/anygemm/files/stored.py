@@ -79,6 +79,14 @@ class StoredFile:
         description = self._descriptions.get(name)
         return Format(description["format"]) if description else self._container.format_of(name)
 
+    def shape_of(self, name: str) -> list[int]:
+        """The shape of a tensor as it is stored."""
+        return list((self._descriptions.get(name) or self._container.entries[name])["shape"])
+
+    def is_scaled(self, name: str) -> bool:
+        """Whether a tensor has scales."""
+        return name in self._descriptions and len(self._descriptions[name]["parts"]) > 1
+
     def read(self, name: str) -> Any:
         """An array or a Tensor."""
         description = self._descriptions.get(name)

@@ -19,9 +19,9 @@ from anygemm.cli.bench.report import as_progress, as_record, as_table
 from anygemm.cli.bench.row import Row, summarize
 from anygemm.cli.bench.timing import ROUNDS
 from anygemm.cli.info import versions_of
-from anygemm.cli.output import write_atomically
 from anygemm.cli.terminal import show
 from anygemm.errors import DeviceError
+from anygemm.files.atomic import write_atomically
 
 _METHOD = (
     f"Shapes are MxNxK, of random, K-major operands. Each result is first checked at {SAMPLES} random elements and "
