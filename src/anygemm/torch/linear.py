@@ -31,6 +31,9 @@ class Linear(nn.Linear):
         dtype: The type in which `.weight` is read; by default the bias's. A result has the type of its input.
     """
 
+    _bound: tuple[Any, Any, Any]  # The codes that an operand was made from, that operand, and the activations' block.
+    _like: Any
+
     def __init__(self, weight: Any, bias: Any = None, *, activations: Any = None, dtype: Any = None) -> None:
         nn.Module.__init__(self)  # Adapter libraries look for nn.Linear, whose own weight is not wanted.
         held = hold(weight)
@@ -79,7 +82,7 @@ class Linear(nn.Linear):
 
     def _keep(self, held: Weight) -> None:
         self._layout = held.layout
-        self._bound: tuple[Any, Any, Any] = _UNBOUND  # The codes that an operand was made from, and what a call needs.
+        self._bound = _UNBOUND
         for name, array in zip((*_BUFFERS, "weight_order"), (*held.arrays, held.order), strict=True):
             self.register_buffer(name, array, persistent=False)
 

@@ -83,7 +83,9 @@ def swap(model: Any, replacements: Mapping[Any, Linear]) -> None:
     """Put each new layer wherever the old one was, with its mode and its hooks."""
     for old, new in replacements.items():
         new.train(old.training)
-        vars(new).update({name: hooks for name, hooks in vars(old).items() if "ward_" in name and "hook" in name})
+        for name, hooks in vars(old).items():
+            if "hook" in name and ("forward" in name or "backward" in name):
+                setattr(new, name, hooks)
     for parent in list(model.modules()):
         for name, child in parent._modules.items():
             parent._modules[name] = replacements.get(child, child)

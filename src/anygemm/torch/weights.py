@@ -87,6 +87,8 @@ def to_state(weight: Weight) -> dict[str, Any]:
         parts |= {"codes": _take_columns(Tensor(parts["codes"], reading), places), "group_index": places // block[1]}
     parts["codes"] = parts["codes"][:, : -(-inputs * format.bits // 8) if format.is_packed else inputs].contiguous()
     description = {"format": format, "shape": reading.shape, "block": block, "parts": list(parts)}
+    if dtypes[1] and dtypes[1].itemsize == 1:  # Not every serializer knows e8m0.
+        parts["scale"], description["scale_format"] = weight.arrays[1], Format(dtypes[1])
     text = json.dumps({"version": _STATE_VERSION, **description})
     parts["description"] = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
     return {f"weight_{part}": array for part, array in parts.items()}
@@ -105,11 +107,13 @@ def from_state(state: Mapping[str, Any], prefix: str) -> tuple[Tensor, list[str]
             raise InvalidProblem(f"its {format} codes have been converted to {codes.dtype}")
         if missing := set(description["parts"]) - names.keys():
             raise InvalidProblem(f"it has no {missing.pop()!r}")
-        tensor = view(codes, format, shape=description["shape"], block=description["block"], **parts)
+        options = {option: description.get(option) for option in ("shape", "block", "scale_format")}
+        tensor = view(codes, format, **options, **parts)
     except (KeyError, TypeError, ValueError, BufferTooSmall) as error:
         fault = f"it has no {error}" if isinstance(error, KeyError) else error
         raise InvalidProblem(f"'{prefix}weight' is damaged: {fault}") from error
-    for part, array in parts.items():
+    for part in parts:
+        array = getattr(tensor, part)
         if not np.isfinite(np.asarray(view(array, array.dtype))).all():
             raise InvalidProblem(f"{names[part]!r} holds NaN or infinity; scales must be finite")
     return tensor, list(names.values())
@@ -117,7 +121,7 @@ def from_state(state: Mapping[str, Any], prefix: str) -> tuple[Tensor, list[str]
 
 def from_numpy(array: Any) -> Any:
     """A host array of 8 bits or more as a torch tensor, with no copy if it is dense."""
-    bits = np.require(array, requirements="CW").view(f"i{array.itemsize}")
+    bits = np.require(array, requirements=["C", "W"]).view(f"i{array.itemsize}")
     return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
 
 

@@ -1,0 +1,80 @@
+"""Quantize a language model to int8, fp8, int4 and MXFP4, and compare size, perplexity and text with the original.
+
+Perplexity is measured on the Python language reference, which ships with Python. Needs the extra `models`.
+"""
+
+import argparse
+import copy
+import math
+import time
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import anygemm as ag
+
+SCHEMES: dict[str, dict[str, Any] | None] = {
+    "original": None,
+    "int8": {"weights": "int8", "block": (1, -1)},
+    "fp8": {"weights": "fp8", "block": (1, -1)},
+    "int4": {"weights": "int4", "block": (1, 64), "zero_point": True, "scale_format": "float16"},
+    "MXFP4": {"weights": "mxfp4"},
+}
+WINDOW = 512
+
+
+def megabytes(model: Any) -> float:
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) / 1e6
+
+
+def perplexity(model: Any, tokens: Any) -> float:
+    windows = [window for window in tokens.split(WINDOW, dim=1) if window.shape[1] > 1]
+    losses = [model(window, labels=window, use_cache=False).loss.item() * (window.shape[1] - 1) for window in windows]
+    return math.exp(sum(losses) / (tokens.shape[1] - len(windows)))
+
+
+def answer(model: Any, tokenizer: Any, prompt: str) -> str:
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": prompt}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False).to(model.device)
+    output = model.generate(**inputs, max_new_tokens=24, do_sample=False, pad_token_id=tokenizer.eos_token_id)
+    return " ".join(tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True).split())
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    parser.add_argument("--tokens", type=int, default=4 * WINDOW, help="how much text to measure perplexity on")
+    parser.add_argument("--prompt", default="What is a matrix?")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    if options.tokens < 2:
+        parser.error("--tokens must be 2 or more")
+
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    original = AutoModelForCausalLM.from_pretrained(options.model, dtype="auto").to(options.device)
+    text = "\n".join(topics[name] for name in sorted(topics))
+    tokens = tokenizer(text, return_tensors="pt", verbose=False).input_ids[:, : options.tokens].to(options.device)
+    print(f"{options.model} on {options.device}, {tokens.shape[1]} tokens. Prompt: {options.prompt}")
+    baseline = None
+    for name, scheme in SCHEMES.items():
+        start, model = time.perf_counter(), copy.deepcopy(original)
+        if scheme:
+            ag.torch.quantize_(model, **scheme)
+        size = megabytes(model)
+        if model.device.type == "cpu":
+            model.float()  # Most CPUs have no bfloat16 arithmetic. The quantized weights stay as they are.
+        score = perplexity(model, tokens)
+        baseline = baseline or score
+        reply = answer(model, tokenizer, options.prompt)
+        seconds = time.perf_counter() - start
+        print(f"{name:<9}{size:7.1f} MB   perplexity {score:7.2f} ({score / baseline - 1:+.1%})   {seconds:.0f} s")
+        print(f"    {reply}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""The examples that quantize models, on small random ones, so that nothing is downloaded."""
+
+import re
+import runpy
+import string
+import sys
+from pathlib import Path
+
+import pytest
+from support.checkpoints import tiny_llama
+
+transformers = pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    import tokenizers
+
+    letters = tokenizers.models.BPE({letter: code for code, letter in enumerate(string.printable[:95])}, [])
+    tokenizer = tokenizers.Tokenizer(letters)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="0").save_pretrained(tmp_path)
+    tiny_llama().save_pretrained(tmp_path)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, str(tmp_path), "--device", "cpu", *arguments])
+        runpy.run_path(str(Path(__file__).parents[1] / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_each_format_has_its_size_and_perplexity(run):
+    rows = re.findall(r"(\w+) +([\d.]+) MB +perplexity +([\d.]+)", run("language_model.py", "--tokens", "100"))
+    names, sizes, scores = zip(*[(name, float(size), float(score)) for name, size, score in rows], strict=True)
+    assert names == ("original", "int8", "fp8", "int4", "MXFP4")
+    assert sizes[0] > sizes[1] > sizes[4]
+    assert scores[1] == pytest.approx(scores[0], rel=0.02)
+    assert scores[3] != scores[0]
+
+
+def test_int8_embeddings_are_near_the_originals(run):
+    out = run("embeddings.py")
+    assert "7 layers in int8, 256 sentences" in out
+    assert 0.99 < float(re.search(r"least ([\d.]+)", out)[1]) < 1

@@ -1,0 +1,128 @@
+"""Quantized checkpoints in transformers models."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+from support.checkpoints import compress_with_the_real_writer, gptq_layer, tiny_llama, write_checkpoint
+from support.devices import cuda_torch
+
+import anygemm as ag
+from anygemm.cli import main
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}
+TOKENS = torch.arange(14).reshape(2, 7)
+
+
+@torch.no_grad()
+def assert_same_logits(model, reference, tolerance=1e-4):
+    got = model(TOKENS.to(model.device)).logits.float().cpu()
+    torch.testing.assert_close(got, reference(TOKENS).logits, rtol=0, atol=tolerance)
+
+
+def count_quantized(model):
+    return sum(isinstance(module, ag.torch.Linear) for module in model.modules())
+
+
+def gptq_llama(folder):
+    """A model with tied embeddings, and the tensors of an act-order checkpoint of it."""
+    model = tiny_llama(tie_word_embeddings=True, attention_bias=True, architectures=["LlamaForCausalLM"])
+    model.config.save_pretrained(folder)
+    tensors = {}
+    for seed, (name, parameter) in enumerate(model.named_parameters()):
+        if name.endswith("proj.weight"):
+            parts, values = gptq_layer(name.removesuffix(".weight"), *parameter.shape, act_order=True, seed=seed)
+            parameter.data = torch.from_numpy(values)
+        else:
+            parameter.data += torch.randn_like(parameter) / 20
+            parts = {name: parameter.detach().numpy()}
+        tensors |= parts
+    return model, tensors
+
+
+def test_an_act_order_checkpoint_in_shards(tmp_path):
+    reference, tensors = gptq_llama(tmp_path)
+    write_checkpoint(tmp_path, tensors, GPTQ, shards=2)
+    existing = tiny_llama(tie_word_embeddings=True, attention_bias=True)
+    for model in (ag.torch.from_pretrained(tmp_path), ag.torch.load_(existing, tmp_path)):
+        assert count_quantized(model) == 7
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+        assert_same_logits(model, reference)
+    options = {"max_new_tokens": 4, "do_sample": False, "attention_mask": torch.ones_like(TOKENS), "pad_token_id": 0}
+    assert torch.equal(model.generate(TOKENS, **options), reference.generate(TOKENS, **options))
+
+
+@pytest.mark.gpu
+def test_a_checkpoint_on_the_gpu(tmp_path):
+    cuda_torch()
+    reference, tensors = gptq_llama(tmp_path)
+    model = ag.torch.from_pretrained(write_checkpoint(tmp_path, tensors, GPTQ), device="cuda", dtype=torch.float16)
+    assert_same_logits(model, reference, tolerance=0.03)
+
+
+@pytest.mark.filterwarnings("error:.*no place")
+@pytest.mark.parametrize("preset", ["W4A16_ASYM", "FP8", "NVFP4"])
+def test_a_checkpoint_of_compressed_tensors(tmp_path, preset):
+    pytest.importorskip("compressed_tensors")
+    reference = tiny_llama()
+    reference.load_state_dict(compress_with_the_real_writer(tiny_llama(), {preset: ["Linear"]}, tmp_path), strict=False)
+    model = ag.torch.from_pretrained(tmp_path)
+    assert count_quantized(model) == 7
+    assert_same_logits(model, reference)
+
+
+def test_the_command_and_quantize_give_the_same_model(tmp_path):
+    original = tiny_llama()
+    original.save_pretrained(tmp_path / "original", max_shard_size="200KB")
+    with pytest.raises(SystemExit, match="0"):
+        main(["quantize", str(tmp_path / "original"), str(tmp_path / "small"), "--format", "mxfp4"])
+    model = ag.torch.from_pretrained(tmp_path / "small", activations="int8")
+    assert_same_logits(model, ag.torch.quantize_(original, "mxfp4", activations="int8"), tolerance=0)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_a_quantized_model_is_near_its_original_and_survives_save_pretrained(tmp_path, architecture):
+    original = tiny_llama()
+    if architecture == "gpt2":
+        config = transformers.GPT2Config(vocab_size=96, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+        original = transformers.GPT2LMHeadModel(config).eval()
+    model = ag.torch.quantize_(copy.deepcopy(original), "mxfp8" if architecture == "gpt2" else "int8")
+    assert count_quantized(model) == {"llama": 8, "gpt2": 4}[architecture]
+    assert_same_logits(model, original, tolerance=0.02)
+    model.save_pretrained(tmp_path)
+    assert_same_logits(ag.torch.from_pretrained(tmp_path), model, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model.norm.weight": None}, r"no tensor 'model\.norm\.weight'"),
+        ({"model.layers.0.self_attn.q_proj.bias": None}, r"no tensor '.*q_proj\.bias'"),
+        ({"model.norm.weight": np.ones(1)}, r"'model\.norm\.weight' has shape \(1,\)"),
+        ({"model.norm.weight": np.full(128, np.nan)}, r"'model\.norm\.weight' holds nan"),
+    ],
+)
+def test_a_bad_checkpoint_leaves_the_model(tmp_path, changes, message):
+    tensors = {name: array for name, array in (gptq_llama(tmp_path)[1] | changes).items() if array is not None}
+    model = tiny_llama(tie_word_embeddings=True, attention_bias=True)
+    before = copy.deepcopy(model)
+    with pytest.raises(ag.InvalidProblem, match=message):
+        ag.torch.load_(model, write_checkpoint(tmp_path, tensors, GPTQ))
+    assert_same_logits(model, before, tolerance=0)
+
+
+def test_a_tensor_with_no_place_warns(tmp_path):
+    write_checkpoint(tmp_path, gptq_llama(tmp_path)[1] | {"extra": np.ones(2)}, GPTQ)
+    with pytest.warns(UserWarning, match="no place.*'extra'"):
+        ag.torch.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("architectures", [None, ["MyModel"], ["pipeline"]])
+def test_only_models_of_transformers_are_built(tmp_path, architectures):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": architectures}))
+    with pytest.raises(ag.Unsupported, match=r"config\.json.*ag\.torch\.load_"):
+        ag.torch.from_pretrained(tmp_path)
