@@ -93,8 +93,14 @@ def test_a_quantized_model_is_near_its_original_and_survives_save_pretrained(tmp
     model = ag.torch.quantize_(copy.deepcopy(original), "mxfp8" if architecture == "gpt2" else "int8")
     assert count_quantized(model) == {"llama": 8, "gpt2": 4}[architecture]
     assert_same_logits(model, original, tolerance=0.02)
-    model.save_pretrained(tmp_path)
-    assert_same_logits(ag.torch.from_pretrained(tmp_path), model, tolerance=0)
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_logits(ag.torch.from_pretrained(tmp_path / "saved"), model, tolerance=0)
+    original.save_pretrained(tmp_path / "original")
+    with pytest.raises(SystemExit, match="0"):
+        main(["quantize", str(tmp_path / "original"), str(tmp_path / "converted"), "--format", "int8"])
+    converted = ag.torch.from_pretrained(tmp_path / "converted")
+    assert count_quantized(converted) == count_quantized(model)
+    assert_same_logits(converted, original, tolerance=0.02)
 
 
 @pytest.mark.parametrize(

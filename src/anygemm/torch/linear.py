@@ -38,13 +38,18 @@ class Linear(nn.Linear):
         nn.Module.__init__(self)  # Adapter libraries look for nn.Linear, whose own weight is not wanted.
         held = hold(weight)
         self.out_features, self.in_features = read_layout(held.layout).reading.shape
-        self.activations = read_activations(activations)
+        self._activations = read_activations(activations)
         self._keep(held)
         device = self.weight_codes.device
         self.register_parameter("bias", None if bias is None else _as_bias(bias, self.out_features, device))
         # It holds nothing, but follows the model's casts and moves.
         like = torch.empty(0, dtype=dtype or (None if bias is None else self.bias.dtype), device=device)
         self.register_buffer("_like", like, persistent=False)
+
+    @property
+    def activations(self) -> str | None:
+        """The format or recipe to which inputs are quantized, if any."""
+        return self._activations
 
     @property
     def weight(self) -> Any:
@@ -55,8 +60,7 @@ class Linear(nn.Linear):
         return LazyWeight((self.out_features, self.in_features), self._like, compute)
 
     def forward(self, x: Any) -> Any:
-        # `Module.__getattr__` takes a microsecond for each buffer and parameter.
-        buffers, bias = self._buffers, self._parameters["bias"]
+        buffers, bias = self._buffers, self.bias  # `Module.__getattr__` would be slow for each buffer.
         if x.dtype not in _FLOATS or not x.ndim or x.shape[-1] != self.in_features:
             raise InvalidProblem(f"x is {x.dtype} of shape {tuple(x.shape)}; use floats, [..., {self.in_features}]")
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
@@ -71,7 +75,7 @@ class Linear(nn.Linear):
             operand = operand_of(self._layout, self._held().arrays).T
             block = operators.activation_block(self.activations, self._layout)
             self._bound = (buffers["weight_codes"], operand, block)
-        return operators.product(x, operand, bias, self.activations, block)
+        return operators.product(x, operand, bias, self._activations, block)
 
     def extra_repr(self) -> str:
         reading, block, _ = read_layout(self._layout)

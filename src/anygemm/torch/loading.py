@@ -15,6 +15,8 @@ from torch import nn
 from anygemm import checkpoints
 from anygemm.arrays.tensor import Tensor
 from anygemm.checkpoints.folder import read_json
+from anygemm.checkpoints.loading import OWN_METHOD
+from anygemm.checkpoints.settings import read_settings
 from anygemm.errors import InvalidProblem, Unsupported
 from anygemm.files.container import as_path
 from anygemm.operands import dequantize
@@ -35,6 +37,7 @@ def load_(model: Any, folder: str | os.PathLike[str], *, activations: Any = None
     activations = read_activations(activations)
     targets = model.state_dict(keep_vars=True)
     tensors, from_layers = _read(folder, targets, getattr(model, "base_model_prefix", ""))
+    is_ours = read_settings(as_path(folder, "folder")).values.get("quant_method", OWN_METHOD) == OWN_METHOD
     replacements, values, unused = {}, {}, []
     for name in sorted(tensors, key=lambda name: not isinstance(tensors[name], Tensor)):
         if name not in tensors:  # The bias of a layer that has been made.
@@ -46,12 +49,14 @@ def load_(model: Any, folder: str | os.PathLike[str], *, activations: Any = None
         owner, _, part = name.rpartition(".")
         module, target = model.get_submodule(owner), targets[name]
         is_quantized, shape = isinstance(value, Tensor), tuple(target.shape)
-        is_turned = is_transposed(module) and name in from_layers
-        if is_quantized and (part != "weight" or (is_transposed(module) and not is_turned)):
+        is_turned = is_quantized and is_transposed(module)
+        if is_quantized and (part != "weight" or (is_turned and not is_ours)):
             raise Unsupported(
                 f"{folder}: {name!r} is quantized, but the order of its axes in a {type(module).__name__} is unknown; "
                 "use ag.checkpoints.load, with ag.matmul or ag.grouped_matmul"
             )
+        if is_turned and name not in from_layers:  # `anygemm quantize` keeps the axes that it finds.
+            value = value.T
         if tuple(value.shape) != (shape[::-1] if is_turned else shape):
             raise InvalidProblem(f"{folder}: {name!r} has shape {tuple(value.shape)}, but the model's is {shape}")
         if is_quantized and (is_turned or is_plain_linear(module)):
