@@ -21,6 +21,8 @@ WEIGHTS = {
 TILES = [f"tile {product}" for product in ("xor", "and", "int8", "float32", "float64")]
 STREAMS = [f"{kind} {product} {name}" for product in WEIGHTS for name in WEIGHTS[product] for kind in ("dot", "axpy")]
 STREAMS += ["dot xor bin", "dot and bin"]
+SCALED = [f"dot scaled {name}" for name in ("e4m3", "e5m2", "e2m1", *WEIGHTS["int8"])]
+SCALED += [f"dot affine {name}" for name in WEIGHTS["int8"]]
 SUMS_STRIDE, FIRST_SUM = 320, 7
 
 pytestmark = pytest.mark.skipif(
@@ -34,10 +36,22 @@ class Driver:
         self.set_name, *lines = (line.decode().strip() for line in iter(process.stdout.readline, b"\n"))
         self.kernels = {name: tuple(map(int, sizes)) for name, *sizes in (line.split(",") for line in lines)}
 
-    def multiply(self, name, a, b, rows, columns, depth):
+    def multiply(self, name, a, b, rows, columns, depth, scales=(), group=0):
+        scales = np.float32(scales)
         sums = np.full((rows, SUMS_STRIDE), FIRST_SUM, a.dtype if a.dtype.kind == "f" else np.int32)
-        sizes = [rows, columns, depth, a.nbytes, b.nbytes, b.nbytes // len(b), sums.nbytes, SUMS_STRIDE]
-        for part in (np.array([list(self.kernels).index(name), *sizes], np.int64), a, b, sums):
+        sizes = [
+            rows,
+            columns,
+            depth,
+            a.nbytes,
+            b.nbytes,
+            b.nbytes // len(b),
+            sums.nbytes,
+            SUMS_STRIDE,
+            scales.nbytes,
+            group,
+        ]
+        for part in (np.array([list(self.kernels).index(name), *sizes], np.int64), a, b, sums, scales):
             self.process.stdin.write(part.tobytes())
         self.process.stdin.flush()
         return (
@@ -80,7 +94,7 @@ def expected(product, a, b):
 
 
 def test_the_set_is_chosen_only_where_the_processor_has_sdot(program, driver):
-    assert (driver.set_name, sorted(driver.kernels)) == ("neon", sorted(TILES + STREAMS))
+    assert (driver.set_name, sorted(driver.kernels)) == ("neon", sorted(TILES + STREAMS + SCALED))
     older = subprocess.run([EMULATOR, "-cpu", "cortex-a53", program], input=b"", capture_output=True, check=True)
     assert older.stdout.startswith(b"portable\n")
 
@@ -104,6 +118,16 @@ def test_streams(rng, driver, name):
         padded = np.pad(lines, ((0, 0), (0, -lines.shape[1] % 32)))
         got = driver.multiply(name, padded, stored(b if kind == "dot" else b.T, format), rows, columns, lines.shape[1])
         np.testing.assert_array_equal(got, expected(product, a, b))
+
+
+@pytest.mark.parametrize("name", SCALED)
+def test_scaled_streams(rng, driver, name):
+    _, product, format = name.split()
+    a, codes = draw(rng, "float32", (7, 80)), draw(rng, format, (11, 80))
+    scales, zeros = rng.integers(1, 9, (2, 11, 3))
+    b = (codes - (product == "affine") * zeros.repeat(32, 1)[:, :80]) * scales.repeat(32, 1)[:, :80]
+    got = driver.multiply(name, np.float32(a), stored(codes, format), 7, 11, 80, (scales, zeros), 32)
+    np.testing.assert_array_equal(got, a @ b.T)
 
 
 @pytest.mark.parametrize("format", ["e4m3", "e5m2", "e2m1", "int4", "uint4", "int8", "uint8"])

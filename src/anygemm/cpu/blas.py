@@ -133,7 +133,7 @@ def _in_one_call(geometry: Geometry) -> Runner:
 def _reader(
     storage: Storage, scales: OperandScales | None, k_axis: int, descriptor: GemmDescriptor, decodes: bool
 ) -> Callable[[int, Pointers, _Block, int], NDArray[Any]]:
-    """A function from the addresses of a matrix and its scales, a block of it and a scratch address to that block's values."""
+    """A function from the addresses of a matrix and its scales, a block and a scratch address to the block's values."""
     if not decodes:
         return lambda pointer, addresses, block, scratch: _view(storage, pointer, block)
     total = descriptor.sum_format

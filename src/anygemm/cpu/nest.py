@@ -28,6 +28,7 @@ _CYCLES_PER_THREAD = 40_000  # Less work than this does not repay a thread.
 _EXACT_DEPTH = 1 << 15  # So many products of two bytes fit int32.
 _NIBBLE_ROUND = 63  # The table kernel for bits unpacks its counts after so many nibbles.
 _SHORT_LINE_BYTES = 512
+_TASKS_PER_THREAD = 4
 # Up to so many rows, reading b once where it lies beats packing it.
 _STREAMED_ROWS = {"xor": 16, "and": 16, "int8": 16, "float32": 32}
 _PLAINLY_STREAMED_ROWS = 4  # For the products that have only portable streaming kernels.
@@ -239,7 +240,9 @@ class NestRoute:
             strip_columns=self._strip_columns,
             depth_block=self._depth_block,
             task_columns=round_up(task_columns + 1, _COLUMN_STEP),
-            tasks_per_thread=1 if reading.across else 4,  # Long runs of each row of b matter more than balance.
+            tasks_per_thread=1
+            if reading.across
+            else _TASKS_PER_THREAD,  # Long runs of each row of b matter more than balance.
             pieces_per_round=self._pieces_per_round if self._may_share_slots(scales) else 1,
         )
 
@@ -327,9 +330,10 @@ def _streaming(problem: GemmDescriptor, instruction_set: str) -> _Reading:
         plain = scaling.scale_format and not (scaling.group_axis or needs_float64(format, scaling))
         usable = readable and plain and not across and product == "float32"
         own = f"dot {'affine' if scaling.zero_format else 'scaled'} {format}"
-        found = find_kernel(instruction_set, *([own] if usable else []), fallback, group=math.gcd(group, problem.k))
+        names = [own, f"{own} short"] if usable else []
+        found = find_kernel(instruction_set, *names, fallback, group=math.gcd(group, problem.k))
         return _Reading(
-            found, native.Access.scaled if found.name == own else native.Access.gathered, across, weights, group
+            found, native.Access.scaled if found.name in names else native.Access.gathered, across, weights, group
         )
     found = find_kernel(instruction_set, *([own] if readable else []), fallback)
     return _Reading(

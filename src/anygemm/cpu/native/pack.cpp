@@ -28,12 +28,36 @@ void spread_nibbles(Byte* bytes, Index count) {
     for (Index i = 0; i < divide_up(count, 2); ++i) bytes[2 * i] = packed[i] & 15, bytes[2 * i + 1] = packed[i] >> 4;
 }
 
+// Transposes two squares of 8 x 8 bytes, side by side, by exchanging the off-diagonal quarters of ever larger squares.
+void transpose_bytes(const Byte* from, Byte* to, Index width) {
+    typedef std::uint64_t Two __attribute__((vector_size(16)));
+    Two rows[8];
+    for (int i = 0; i < 8; ++i) std::memcpy(&rows[i], from + i * chunk_bytes, 16);
+    const auto exchange = [&](int distance, std::uint64_t mask) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+        for (int i = 0; i < 8; ++i) {
+            if (i & distance) continue;
+            const Two differences = (rows[i] >> 8 * distance ^ rows[i + distance]) & mask;
+            rows[i] ^= differences << 8 * distance, rows[i + distance] ^= differences;
+        }
+    };
+    exchange(1, 0x00FF00FF00FF00FF), exchange(2, 0x0000FFFF0000FFFF), exchange(4, 0x00000000FFFFFFFF);
+    for (int i = 0; i < 8; ++i) {
+        const std::uint64_t first = rows[i][0], second = rows[i][1];
+        std::memcpy(to + i * width, &first, 8);
+        std::memcpy(to + (i + 8) * width, &second, 8);
+    }
+}
+
 // Moves groups of `Bytes` from `lines` buffers to their places in a panel.
 template <int Bytes>
 void interleave(const Byte (*__restrict buffers)[chunk_bytes], Index lines, Index groups, Byte* __restrict to,
                 Index width) {
-    Index line = 0;
-    if constexpr (Bytes == 4) {
+    Index line = 0, first_group = 0;
+    if constexpr (Bytes == 1) {
+        for (; lines == 8 && first_group + 16 <= groups; first_group += 16)
+            transpose_bytes(buffers[0] + first_group, to + first_group * width, width);
+    } else if constexpr (Bytes == 4) {
         typedef std::uint32_t Four __attribute__((vector_size(16)));
         for (; groups % 4 == 0 && line + 4 <= lines; line += 4) {
             for (Index group = 0; group < groups; group += 4) {
@@ -51,7 +75,7 @@ void interleave(const Byte (*__restrict buffers)[chunk_bytes], Index lines, Inde
     }
     for (; line < lines; ++line) {
 #pragma GCC unroll 4
-        for (Index group = 0; group < groups; ++group) {
+        for (Index group = first_group; group < groups; ++group) {
             std::memcpy(to + (group * width + line) * Bytes, buffers[line] + group * Bytes, Bytes);
         }
     }

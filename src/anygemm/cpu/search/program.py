@@ -14,7 +14,7 @@ from anygemm.contract.scaling import NO_SCALES, Scales
 from anygemm.contract.search import SearchDescriptor, SearchPointers, SearchProgram, SearchRunner, search_sku
 from anygemm.cpu.kernels import native
 from anygemm.cpu.nest import CACHE_LINE, NestRoute, most_streamed_rows
-from anygemm.cpu.route import COLUMN, COLUMNS, FIELDS, ROW, ROWS, Pieces, cut, changed, round_up
+from anygemm.cpu.route import COLUMN, COLUMNS, FIELDS, ROW, ROWS, Pieces, changed, cut, round_up
 from anygemm.cpu.scales import bind_scales
 from anygemm.cpu.search.counts import row_counter
 from anygemm.cpu.selection import check_preference

@@ -1,6 +1,7 @@
 // AVX2, with FMA, F16C and POPCNT.
 #include <immintrin.h>
 
+#include "bits.h"
 #include "scaled.h"
 
 namespace anygemm {
@@ -77,6 +78,19 @@ struct Int16 : Lanes<std::int32_t, 32, 2> {
     static Vector add(Vector sum, Vector a, Vector b) { return Avx2::add_pairs(sum, a, b); }
 };
 
+// Reorders lines of floats to suit a decoder, a small matrix at a time.
+template <int Rows, int Columns>
+void transpose_each(Byte* lines, Index bytes) {
+    float values[Rows][Columns], turned[Columns][Rows];
+    for (Byte* step = lines; step < lines + bytes; step += sizeof values) {
+        std::memcpy(values, step, sizeof values);
+        for (int i = 0; i < Rows; ++i) {
+            for (int j = 0; j < Columns; ++j) turned[j][i] = values[i][j];
+        }
+        std::memcpy(step, turned, sizeof turned);
+    }
+}
+
 // With one row, decoding e4m3 is most of the work, so this product does a third less of it than `E4m3Product`. It takes
 // the even and the odd codes where they lie, multiplies by 256 once for each sum, and only notes that NaN has passed.
 struct LeanE4m3Product {
@@ -87,6 +101,7 @@ struct LeanE4m3Product {
 
     __m256i largest = _mm256_setzero_si256();  // Of the codes with their signs set, so 0xFF after a NaN.
 
+    static void arrange(Byte* lines, Index bytes) { transpose_each<16, 2>(lines, bytes); }
     Pair<Pair<Vector>> along(const Byte* codes) {
         const __m256i bytes = load<__m256i>(codes);
         largest = _mm256_max_epu8(largest, __m256i(Octets(bytes) | 0x80));
@@ -105,14 +120,47 @@ struct LeanE4m3Product {
     }
 };
 
-void evens_then_odds(Byte* lines, Index bytes) {
-    for (Byte* step = lines; step < lines + bytes; step += 32 * sizeof(float)) {
-        float values[16][2], sorted[2][16];
-        std::memcpy(values, step, sizeof values);
-        for (int i = 0; i < 16; ++i) sorted[0][i] = values[i][0], sorted[1][i] = values[i][1];
-        std::memcpy(step, sorted, sizeof sorted);
+// Nibbles, by table: two look-ups give the bytes of each value as bfloat16, which is the top of its float32.
+template <const float (&Values)[16]>
+struct NibbleTableProduct {
+    using Input = float;
+    using Sum = float;
+    using Vector = Avx2::Floats;
+    static constexpr int bits = 4, step = 32;
+
+    static __m256i table(int byte) {
+        Octets entries = {};
+        UNROLLED for (int i = 0; i < 16; ++i) entries[i] = entries[i + 16] =
+            Byte(__builtin_bit_cast(std::uint32_t, Values[i]) >> 8 * byte);
+        return __m256i(entries);
     }
-}
+    static Pair<Vector> widen(__m256i words) {
+        return {Vector(_mm256_slli_epi32(words, 16)), Vector(Avx2::Integers(words) & ~0xFFFF)};
+    }
+    static Pair<Pair<Vector>> along(const Byte* codes) {
+        const __m256i twice = _mm256_broadcastsi128_si256(load<__m128i>(codes));
+        const __m256i nibbles = __m256i(Octets(_mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4))) & 15);
+        const __m256i low = _mm256_shuffle_epi8(table(2), nibbles), high = _mm256_shuffle_epi8(table(3), nibbles);
+        return {widen(_mm256_unpacklo_epi8(low, high)), widen(_mm256_unpackhi_epi8(low, high))};
+    }
+    // Those steps leave each 16 values transposed as a square.
+    static void arrange(Byte* lines, Index bytes) { transpose_each<4, 4>(lines, bytes); }
+    static Vector dot(Vector sum, const Byte* a, Pair<Pair<Vector>> b) { return LeanE4m3Product::dot(sum, a, b); }
+    static Vector scale(Vector sum, Input a, Vector b) { return Avx2::fma(sum, splat<Vector>(a), b); }
+    static Sum total(Vector sum, const Byte*, Index) { return Avx2::total(sum); }
+};
+
+constexpr float int4_values[] = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+constexpr float uint4_values[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+constexpr float e2m1_values[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
+
+template <>
+struct Dots<Avx2> {
+    using Int4 = NibbleTableProduct<int4_values>;
+    using Uint4 = NibbleTableProduct<uint4_values>;
+    using E2m1 = NibbleTableProduct<e2m1_values>;
+    using E4m3 = LeanE4m3Product;
+};
 
 // Bits, by table. For the nibbles a0 and a1 of two rows, entry b of a 16-byte table holds count(a0 op b) in its low
 // half and count(a1 op b) in its high half. A vector holds one nibble of 32 columns, so one vpshufb does 256 pairs.
@@ -196,6 +244,22 @@ void multiply_nibbles(const Block& block) {
     }
 }
 
+struct BitCounter : Lanes<std::uint64_t, 32> {
+    static Vector count(Vector bits) {
+        const __m256i table =
+            _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4));
+        // A difference of the two halves' counts, one taken from 4 and one added to it, is their sum.
+        const __m256i low = _mm256_shuffle_epi8(__m256i(4 + Octets(table)), __m256i(Octets(bits) & 15));
+        const __m256i high = _mm256_shuffle_epi8(__m256i(4 - Octets(table)), __m256i(Octets(bits >> 4) & 15));
+        return Vector(_mm256_sad_epu8(low, high));
+    }
+    static std::uint64_t total(Vector v) {
+        const __m128i halves =
+            _mm_add_epi64(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
+        return _mm_cvtsi128_si64(_mm_add_epi64(halves, _mm_unpackhi_epi64(halves, halves)));
+    }
+};
+
 constexpr Kernel kernels[] = {
     {"tile xor", "vpshufb", multiply_nibbles<xor_tables>, Number::nibbles, 4, 64, 1, 1, 3, false, nibbles_to_offsets},
     {"tile and", "vpshufb", multiply_nibbles<and_tables>, Number::nibbles, 4, 64, 1, 1, 3, false, nibbles_to_offsets},
@@ -203,10 +267,10 @@ constexpr Kernel kernels[] = {
     tile_kernel<MultiplyThenAdd<std::uint64_t, 32>, 4, 2>("tile int64", "vpmuludq", Number::uint64),
     tile_kernel<Float32, 6, 2>("tile float32", "vfmadd231ps", Number::float32),
     tile_kernel<Float64, 6, 2>("tile float64", "vfmadd231pd", Number::float64),
-    {"dot float32 e4m3", "vfmadd231ps", multiply_dot<LeanE4m3Product>, Number::float32, 1, 1, 32, 1, 32, false,
-     evens_then_odds},
+    scaled_kernel<E2m1Product<Avx2>>("dot scaled e2m1 short", "vfmadd231ps"),  // NVFP4 has groups of 16.
     SCALED_KERNELS(Avx2, "vfmadd231ps"),
-    STREAM_KERNELS(Avx2, "vfmadd231ps", "vpmaddwd", "popcnt"),
+    STREAM_KERNELS(Avx2, "vfmadd231ps", "vpmaddwd"),
+    BIT_DOT_KERNELS(BitCounter, "vpshufb"),
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 // AVX-512 F, BW, DQ and VL, with VNNI and VPOPCNTDQ.
 #include <immintrin.h>
 
+#include "bits.h"
 #include "scaled.h"
 
 namespace anygemm {
@@ -82,6 +83,11 @@ struct CountBits : Lanes<std::int32_t, 64, 4> {
     }
 };
 
+struct BitCounter : Lanes<std::uint64_t, 64> {
+    static Vector count(Vector bits) { return Vector(_mm512_popcnt_epi64(__m512i(bits))); }
+    static std::uint64_t total(Vector v) { return _mm512_reduce_add_epi64(__m512i(v)); }
+};
+
 constexpr Kernel kernels[] = {
     tile_kernel<CountBits<Xor>, 8, 2>("tile xor", "vpopcntd", Number::bits),
     tile_kernel<CountBits<And>, 8, 2>("tile and", "vpopcntd", Number::bits),
@@ -89,9 +95,9 @@ constexpr Kernel kernels[] = {
     tile_kernel<MultiplyThenAdd<std::uint64_t, 64>, 8, 2>("tile int64", "vpmullq", Number::uint64),
     tile_kernel<Float32, 12, 2>("tile float32", "vfmadd231ps", Number::float32),
     tile_kernel<Float64, 12, 2>("tile float64", "vfmadd231pd", Number::float64),
-    stream_kernel("dot float32 e4m3", "vfmadd231ps", multiply_dot<E4m3Product<Avx512>>, Number::float32),
     SCALED_KERNELS(Avx512, "vfmadd231ps"),
-    STREAM_KERNELS(Avx512, "vfmadd231ps", "vpdpwssd", "vpopcntq"),
+    STREAM_KERNELS(Avx512, "vfmadd231ps", "vpdpwssd"),
+    BIT_DOT_KERNELS(BitCounter, "vpopcntq"),
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 // 64-bit Arm NEON, with the dot-product extension.
 #include <arm_neon.h>
 
+#include "bits.h"
 #include "scaled.h"
 
 namespace anygemm {
@@ -84,15 +85,22 @@ struct CountBits : Lanes<std::uint32_t, 16, 4> {
     }
 };
 
+struct BitCounter : Lanes<std::uint64_t, 16> {
+    static Vector count(Vector bits) {
+        return Vector(vpaddlq_u32(vdotq_u32(vdupq_n_u32(0), vcntq_u8(uint8x16_t(bits)), vdupq_n_u8(1))));
+    }
+    static std::uint64_t total(Vector v) { return v[0] + v[1]; }
+};
+
 constexpr Kernel kernels[] = {
     tile_kernel<CountBits<Xor>, 4, 4>("tile xor", "cnt", Number::bits),
     tile_kernel<CountBits<And>, 4, 4>("tile and", "cnt", Number::bits),
     tile_kernel<SignedDot, 5, 4>("tile int8", "sdot", Number::byte),
     tile_kernel<Float32, 5, 4>("tile float32", "fmla", Number::float32),
     tile_kernel<Float64, 5, 4>("tile float64", "fmla", Number::float64),
-    stream_kernel("dot float32 e4m3", "fmla", multiply_dot<E4m3Product<Neon>>, Number::float32),
     SCALED_KERNELS(Neon, "fmla"),
-    STREAM_KERNELS(Neon, "fmla", "smlal", "cnt"),
+    STREAM_KERNELS(Neon, "fmla", "smlal"),
+    BIT_DOT_KERNELS(BitCounter, "cnt"),
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
 // Kernels for any processor. They also serve the products that the other instruction sets leave out.
-#include "stream.h"
+#include "bits.h"
 
 namespace anygemm {
 namespace {
@@ -94,6 +94,12 @@ void plain_axpy(const Block& block) {
 
 using std::int16_t, std::int32_t, std::int8_t, std::uint64_t;
 
+struct BitCounter {
+    using Vector = std::uint64_t;
+    static Vector count(Vector bits) { return __builtin_popcountll(bits); }
+    static std::uint64_t total(Vector v) { return v; }
+};
+
 constexpr Kernel kernels[] = {
     tile_kernel<CountBits<Xor>, 4, 2>("tile xor", "shift, mask, add", Number::bits),
     tile_kernel<CountBits<And>, 4, 2>("tile and", "shift, mask, add", Number::bits),
@@ -103,8 +109,7 @@ constexpr Kernel kernels[] = {
     tile_kernel<MultiplyThenAdd<double, 16>, 4, 2>("tile float64", "multiply, add", Number::float64),
     scalar_kernel<Complex<float>, Complex<float>, 4>("tile complex64", Number::complex64),
     scalar_kernel<Complex<double>, Complex<double>, 2>("tile complex128", Number::complex128),
-    stream_kernel("dot xor bin", "popcount", multiply_bit_dot<Xor>, Number::bits),
-    stream_kernel("dot and bin", "popcount", multiply_bit_dot<And>, Number::bits),
+    BIT_DOT_KERNELS(BitCounter, "popcount"),
     PLAIN_PAIR("int8 int8", Number::int16, int16_t, int8_t, int32_t, 1),
     PLAIN_PAIR("int8 uint8", Number::int16, int16_t, Byte, int32_t, 1),
     PLAIN_PAIR("int64 int64", Number::uint64, uint64_t, uint64_t, uint64_t, 1),

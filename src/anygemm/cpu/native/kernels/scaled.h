@@ -6,6 +6,16 @@
 namespace anygemm {
 namespace {
 
+template <class Part>
+Pair<Part> operator-(Pair<Part> pair, float value) {
+    return {pair.low - value, pair.high - value};
+}
+
+template <class Part>
+Pair<Part> operator*(Pair<Part> pair, float value) {
+    return {pair.low * value, pair.high * value};
+}
+
 // One row scales each group's sum, which is the least work. More rows share the cost of scaling the weights.
 template <class Product, bool HasZeros, int Rows>
 void scaled_rows(const Block& block, Index row, Index column, Index end) {
@@ -32,16 +42,12 @@ void scaled_rows(const Block& block, Index row, Index column, Index end) {
                 UNROLLED for (int byte = 0; byte < Columns * step_bytes; byte += 64)
                     __builtin_prefetch(next_lines + Columns * at + byte, 0, 2);
                 UNROLLED for (int j = 0; j < Columns; ++j) {
-                    Pair<Vector> weights = Product::along(lines[j] + at);
-                    if constexpr (HasZeros) {
-                        const float zero = block.zeros[scales_at[j] + group];
-                        weights = {weights.low - zero, weights.high - zero};
-                    }
+                    auto weights = Product::along(lines[j] + at);
+                    if constexpr (HasZeros) weights = weights - block.zeros[scales_at[j] + group];
                     if constexpr (Rows == 1) {
                         partials[j] = Product::dot(partials[j], a, weights);
                     } else {
-                        const float scale = block.scales[scales_at[j] + group];
-                        weights = {weights.low * scale, weights.high * scale};
+                        weights = weights * block.scales[scales_at[j] + group];
                         UNROLLED for (int i = 0; i < Rows; ++i) sums[i][j] =
                             Product::dot(sums[i][j], a + i * a_stride, weights);
                     }
@@ -72,7 +78,7 @@ void multiply_scaled(const Block& block) {
 
 template <class Product, bool HasZeros = false>
 constexpr Kernel scaled_kernel(const char* name, const char* instruction) {
-    Kernel kernel = stream_kernel(name, instruction, multiply_scaled<Product, HasZeros>, Number::float32);
+    Kernel kernel = dot_kernel<Product>(name, instruction, Number::float32, multiply_scaled<Product, HasZeros>);
     kernel.b_group = Product::step;
     return kernel;
 }
@@ -84,9 +90,9 @@ constexpr Kernel scaled_kernel(const char* name, const char* instruction) {
 #define SCALED_KERNELS(Isa, fma) \
     SCALED_INTEGER_PAIR("int8", fma, MixedProduct<Isa, Bytes<Isa, true>>), \
     SCALED_INTEGER_PAIR("uint8", fma, MixedProduct<Isa, Bytes<Isa, false>>), \
-    SCALED_INTEGER_PAIR("int4", fma, MixedProduct<Isa, Nibbles<Isa, true>>), \
-    SCALED_INTEGER_PAIR("uint4", fma, MixedProduct<Isa, Nibbles<Isa, false>>), \
-    scaled_kernel<FloatProduct<Isa, Twice<Isa, 4, Decode<Isa>::e2m1>>>("dot scaled e2m1", fma), \
+    SCALED_INTEGER_PAIR("int4", fma, Dots<Isa>::Int4), \
+    SCALED_INTEGER_PAIR("uint4", fma, Dots<Isa>::Uint4), \
+    scaled_kernel<Dots<Isa>::E2m1>("dot scaled e2m1", fma), \
     scaled_kernel<FloatProduct<Isa, Floating<Isa, 8, Isa::e5m2>>>("dot scaled e5m2", fma), \
     scaled_kernel<E4m3Product<Isa>>("dot scaled e4m3", fma)
 // clang-format on

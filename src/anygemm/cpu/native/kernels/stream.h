@@ -41,6 +41,7 @@ struct Vectors {
     using Floats = typename Isa::Floats;
     using Integers = typename Isa::Integers;
     static constexpr int lanes = sizeof(Floats) / sizeof(float), step = 2 * lanes;
+    static constexpr void (*arrange)(Byte*, Index) = nullptr;  // For a product that decodes in another order.
     typedef std::uint32_t Unsigned __attribute__((vector_size(sizeof(Floats))));
     typedef std::int16_t Words __attribute__((vector_size(sizeof(Floats))));
     typedef std::uint16_t UnsignedWords __attribute__((vector_size(sizeof(Floats))));
@@ -244,56 +245,57 @@ void multiply_axpy(const Block& block) {
     }
 }
 
-// Bits need no decoder. The compiler vectorises the count where the instruction set has one.
-template <class Op>
-void multiply_bit_dot(const Block& block) {
-    const Index words = block.depth / 8, depth = block.depth;
-    for (Index j = 0; j < block.columns; ++j) {
-        const Byte* const b = block.b + j * block.b_stride;
-        for (Index i = 0; i < block.rows; ++i) {
-            const Byte* const a = block.a + i * block.a_stride;
-            std::int64_t count = 0;
-
-#pragma GCC unroll 4
-            for (Index w = 0; w < words; ++w) {
-                count += __builtin_popcountll(Op::of(load<std::uint64_t>(a + 8 * w), load<std::uint64_t>(b + 8 * w)));
-            }
-            for (Index k = 8 * words; k < depth; ++k) count += __builtin_popcount(Op::of(a[k], b[k]));
-            std::int32_t& sum = static_cast<std::int32_t*>(block.sums)[i * block.sums_stride + j];
-            sum = (block.accumulate ? sum : 0) + std::int32_t(count);
-        }
-    }
-}
-
 template <class Isa, class Codes>
 using MixedProduct = FloatProduct<Isa, Twice<Isa, Codes::bits, Decode<Isa>::template integer<Codes>>>;
 
 template <class Isa>
 using E4m3Product = FloatProduct<Isa, Floating<Isa, 8, Isa::e4m3>>;
 
+template <class Isa>
+using E2m1Product = FloatProduct<Isa, Twice<Isa, 4, Decode<Isa>::e2m1>>;
+
+// The products that "dot" kernels use for the narrowest floats and integers. An instruction set may have faster ones.
+template <class Isa>
+struct Dots {
+    using Int4 = MixedProduct<Isa, Nibbles<Isa, true>>;
+    using Uint4 = MixedProduct<Isa, Nibbles<Isa, false>>;
+    using E2m1 = E2m1Product<Isa>;
+    using E4m3 = E4m3Product<Isa>;
+};
+
+template <class Product>
+constexpr Kernel dot_kernel(const char* name, const char* instruction, Number number,
+                            void (*multiply)(const Block&) = multiply_dot<Product>) {
+    Kernel kernel = stream_kernel(name, instruction, multiply, number);
+    kernel.arrange_a = Product::arrange;
+    return kernel;
+}
+
 // clang-format off
 #define STREAM_PAIR(name, instruction, number, ...) \
-    stream_kernel("dot " name, instruction, multiply_dot<__VA_ARGS__>, Number::number), \
+    dot_kernel<__VA_ARGS__>("dot " name, instruction, Number::number), \
     stream_kernel("axpy " name, instruction, multiply_axpy<__VA_ARGS__>, Number::number)
 
-// The rows of a kernel table for every format of weights that is decoded in registers, but for the e4m3 "dot".
-#define STREAM_KERNELS(Isa, fma, madd, popcount) \
+#define NARROW_PAIR(format, fma, Dot, ...) \
+    dot_kernel<Dot>("dot float32 " format, fma, Number::float32), \
+    stream_kernel("axpy float32 " format, fma, multiply_axpy<__VA_ARGS__>, Number::float32)
+
+// The rows of a kernel table for every format of weights that is decoded in registers.
+#define STREAM_KERNELS(Isa, fma, madd) \
     STREAM_PAIR("float32 float32", fma, float32, FloatProduct<Isa, Twice<Isa, 32, Decode<Isa>::float32>>), \
     STREAM_PAIR("float32 bfloat16", fma, float32, FloatProduct<Isa, Twice<Isa, 16, Decode<Isa>::bfloat16>>), \
     STREAM_PAIR("float32 float16", fma, float32, FloatProduct<Isa, Floating<Isa, 16, Isa::float16>>), \
     STREAM_PAIR("float32 e5m2", fma, float32, FloatProduct<Isa, Floating<Isa, 8, Isa::e5m2>>), \
-    STREAM_PAIR("float32 e2m1", fma, float32, FloatProduct<Isa, Twice<Isa, 4, Decode<Isa>::e2m1>>), \
     STREAM_PAIR("float32 int8", fma, float32, MixedProduct<Isa, Bytes<Isa, true>>), \
     STREAM_PAIR("float32 uint8", fma, float32, MixedProduct<Isa, Bytes<Isa, false>>), \
-    STREAM_PAIR("float32 int4", fma, float32, MixedProduct<Isa, Nibbles<Isa, true>>), \
-    STREAM_PAIR("float32 uint4", fma, float32, MixedProduct<Isa, Nibbles<Isa, false>>), \
+    NARROW_PAIR("e4m3", fma, Dots<Isa>::E4m3, E4m3Product<Isa>), \
+    NARROW_PAIR("e2m1", fma, Dots<Isa>::E2m1, E2m1Product<Isa>), \
+    NARROW_PAIR("int4", fma, Dots<Isa>::Int4, MixedProduct<Isa, Nibbles<Isa, true>>), \
+    NARROW_PAIR("uint4", fma, Dots<Isa>::Uint4, MixedProduct<Isa, Nibbles<Isa, false>>), \
     STREAM_PAIR("int8 int8", madd, int16, IntegerProduct<Isa, Bytes<Isa, true>>), \
     STREAM_PAIR("int8 uint8", madd, int16, IntegerProduct<Isa, Bytes<Isa, false>>), \
     STREAM_PAIR("int8 int4", madd, int16, IntegerProduct<Isa, Nibbles<Isa, true>>), \
-    STREAM_PAIR("int8 uint4", madd, int16, IntegerProduct<Isa, Nibbles<Isa, false>>), \
-    stream_kernel("axpy float32 e4m3", fma, multiply_axpy<E4m3Product<Isa>>, Number::float32), \
-    stream_kernel("dot xor bin", popcount, multiply_bit_dot<Xor>, Number::bits), \
-    stream_kernel("dot and bin", popcount, multiply_bit_dot<And>, Number::bits)
+    STREAM_PAIR("int8 uint4", madd, int16, IntegerProduct<Isa, Nibbles<Isa, false>>)
 // clang-format on
 
 }  // namespace
