@@ -42,3 +42,11 @@ def test_int8_embeddings_are_near_the_originals(run):
     out = run("embeddings.py")
     assert "7 layers in int8, 256 sentences" in out
     assert 0.99 < float(re.search(r"least ([\d.]+)", out)[1]) < 1
+
+
+def test_rescoring_raises_the_recall_of_a_search_in_bits(run):
+    pytest.importorskip("faiss")
+    out = run("text_search.py")
+    assert "distances equal faiss's" in out
+    bits, int8, float32 = map(float, re.findall(r"recall@10 ([\d.]+)%", out))
+    assert bits < int8 <= float32 + 1

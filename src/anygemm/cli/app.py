@@ -14,6 +14,7 @@ from anygemm.cli.bench.run import run_bench
 from anygemm.cli.info import describe, has_gpu
 from anygemm.cli.output import check_output
 from anygemm.cli.quantize import quantize_model
+from anygemm.cli.search import search
 from anygemm.cli.terminal import show
 from anygemm.contract.descriptor import Activation, BitOp
 from anygemm.errors import Error
@@ -90,6 +91,9 @@ def quantize(
 ) -> None:
     """Quantize the weight matrices of a model, and print the size and error of each."""
     show(quantize_model(source, destination, format, block, zero_point, skip or (), force))
+
+
+app.command()(search)
 
 
 @app.command()

@@ -35,6 +35,13 @@ def locate(source: str) -> Source:
 
 def load(source: str, format: str | None = None) -> Any:
     """An array, or a `Tensor` where its bytes are to be read as `format`."""
+    array = load_stored(source, format)
+    with reading(locate(source).path):
+        return array if format is None else ag.view(array, format)
+
+
+def load_stored(source: str, format: str | None, *, mapped: bool = False) -> Any:
+    """What the file holds, before it is viewed as `format`. A .npy file is always mapped into memory."""
     path, name = locate(source)
     with reading(path):
         with path.open("rb") as file:
@@ -48,14 +55,14 @@ def load(source: str, format: str | None = None) -> Any:
                 array = array.view(f"u{array.itemsize}")
             Format(array.dtype)  # Refuses strings and dates here, where the file can be named.
         elif start[8:] == b"{":  # A JSON header, after its length.
-            stored = StoredFile(path)
+            stored = StoredFile(path, mapped=mapped)
             name = _choose(path, name, list(stored.names))
             if format and stored.is_scaled(name):
                 raise InvalidProblem(f"{name!r} has a format and scales of its own, so it cannot be read as {format}")
             array = stored.read(name)
         else:
             raise InvalidProblem("it is not a .npy or .safetensors file")
-        return array if format is None else ag.view(array, format)
+        return array
 
 
 def check_suffix(path: Path) -> None:

@@ -61,8 +61,8 @@ class Container:
     The library validates it, but loads no fp8 without PyTorch, so the bytes are read here.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, *, mapped: bool = False) -> None:
+        self.path, self._mapped = path, mapped  # A mapped tensor is read-only, and may be larger than memory.
         with reading(path), path.open("rb") as file:
             self._identity = _identity(file.fileno())
             length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
@@ -92,7 +92,10 @@ class Container:
         with reading(self.path), self.path.open("rb") as file:
             if _identity(file.fileno()) != self._identity:
                 raise InvalidProblem(f"it changed before {name!r} was read; try again")
-            data = np.fromfile(file, np.uint8, end - start, offset=self._start + start)
+            if self._mapped:
+                data = np.asarray(np.memmap(file, np.uint8, "r"))[self._start + start : self._start + end]
+            else:
+                data = np.fromfile(file, np.uint8, end - start, offset=self._start + start)
             if not format.is_packed:
                 return data.view(numpy_dtype(format)).reshape(shape)
             row_bytes, spare_bits = divmod(shape[-1] * format.bits, 8)

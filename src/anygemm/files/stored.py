@@ -67,8 +67,8 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
 class StoredFile:
     """A validated file, whose arrays and Tensors are read one at a time."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._container = path, Container(path)
+    def __init__(self, path: Path, *, mapped: bool = False) -> None:
+        self.path, self._container = path, Container(path, mapped=mapped)
         with reading(path):
             self._descriptions = _read_descriptions(self._container)
         parts = {f"{name}:{part}" for name, each in self._descriptions.items() for part in each["parts"]}

@@ -83,7 +83,7 @@ def search_arrays(
     queries: Any, database: Any, k: Any, metric: Any, device: Any, preference: Preference | None
 ) -> tuple[Any, Any]:
     """`topk`, with limits on the choice of kernel."""
-    key: tuple[object, ...] | None
+    key: Any
     try:
         queries_key, queries_pointer = SIGNERS[type(queries)](queries)
         rows_key, rows_pointer = SIGNERS[type(database)](database)

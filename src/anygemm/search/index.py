@@ -115,7 +115,7 @@ class Index:
             return self._search_and_rescore(contents, queries, k, rescore, candidates)
         if candidates is not None:
             raise InvalidProblem(f"candidates is {candidates!r}, but there is nothing to rescore; pass rescore too")
-        key: tuple[object, ...] | None
+        key: Any
         try:
             signature, pointer = SIGNERS[type(queries)](queries)
             key = (signature, k, type(k))

@@ -83,7 +83,7 @@ class Site(NamedTuple):
         return buffer
 
     def copy(self, source: Buffer, destination: Buffer) -> None:
-        """Copy codes into another layout, or bools into bits. Either side may be on the host instead of here."""
+        """Copy into another layout or format. The source may be on the host; so may a dense copy of a dense one."""
         if 0 in source.storage.shape:
             return
         if destination.device != source.device == self.device:
@@ -96,7 +96,7 @@ class Site(NamedTuple):
 
             with self.working(source, destination) as (stream, _):
                 cuda.convert(origin, source.pointer, target, destination.pointer, self.device, stream)
-        elif target.format.is_packed:
+        elif target.format.is_packed or target.format is not origin.format:
             codec.write(codec.read(origin, source.pointer), target, destination.pointer)
         else:
             codec.slots_at(target, destination.pointer)[...] = codec.slots_at(origin, source.pointer)
