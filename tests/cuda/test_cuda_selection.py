@@ -21,6 +21,17 @@ def test_every_pair_of_formats_has_a_route_that_loses_nothing_it_need_not(capabi
             assert widening.rounding == 0 or widening.source.bits >= 32
 
 
+@pytest.mark.parametrize("pipeline", [None, "wgmma", "mma_sync", "skinny", "weight_only"])
+@pytest.mark.parametrize(("m", "n", "k", "batch"), [(0, 64, 64, 1), (8, 0, 64, 1), (8, 64, 0, 1), (8, 64, 64, 0)])
+def test_empty_products_need_no_workspace(pipeline, m, n, k, batch):
+    layout = ag.Layout("column", 16, packed_axis=-2)
+    program = program_for(
+        "sm_90", m, n, k, "bf16", "int4", Preference(pipeline=pipeline), b_layout=layout, batch=(batch,)
+    )
+    assert program.workspace_size == 0
+    assert len(launches_of(program)) == (k == 0)  # The epilogue of a zero sum.
+
+
 def test_new_values_of_m_reuse_a_few_kernels():
     sources = [
         {launch.source for launch in launches_of(program_for("sm_90", m, 4096, 4096, "bf16", "bf16"))}

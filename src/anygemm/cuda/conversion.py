@@ -14,14 +14,15 @@ from anygemm.cuda.parameters import (
     batch_rank,
     ceil_div,
     matrix_fields,
+    power_of_two,
     scales_fields,
 )
 from anygemm.cuda.routes import Reading
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Address, Launch, Launcher
-from anygemm.cuda.scaling import scaling_arithmetic
 from anygemm.cuda.target import target_of
 from anygemm.errors import InvalidProblem, Unsupported
+from anygemm.formats.scaling import scaling_format
 from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
 
@@ -107,7 +108,7 @@ def conversion_launch(
     rows_are_fast = not reads_runs and rows > 1 and row_stride < column_stride
 
     # A thread writes 16 bytes, or a whole 32-byte sector where its neighbours are in other rows.
-    source_bits, destination_bits = (_power_of_two(each.bits) for each in (source_format, destination_format))
+    source_bits, destination_bits = (power_of_two(each.bits) for each in (source_format, destination_format))
     width = (256 if rows_are_fast else 128) // destination_bits
     width = min(width, 512 // source_bits, 128 if reads_runs and copies else 32)
     width = max(width, 8 if source_format.is_packed or destination_format.is_packed else 2)
@@ -115,16 +116,16 @@ def conversion_launch(
 
     extents = ceil_div(columns, width), ceil_div(rows, height)
     fast, slow = reversed(extents) if rows_are_fast else extents
-    fast_threads = min(_power_of_two(fast), _THREADS if fast % _THREADS == 0 or slow < 4 else 64)
-    threads = fast_threads, min(_power_of_two(slow), _THREADS // fast_threads)
+    fast_threads = min(power_of_two(fast), _THREADS if fast % _THREADS == 0 or slow < 4 else 64)
+    threads = fast_threads, min(power_of_two(slow), _THREADS // fast_threads)
     blocks = ceil_div(fast, threads[0]), ceil_div(slow, threads[1])
+    scaling = scales.scaling if scales else Scaling()
+    scale_formats = scaling.scale_format, scaling.zero_format, scaling.global_scale_format
     constants: Constants = {
         "SourceFormat": format_type(source_format, reading),
         "DestinationFormat": format_type(source_format if copies else destination_format),
-        "SourceScaling": scaling_type(scales and scales.scaling),
-        "Real": SUM_TYPES[
-            scaling_arithmetic(source_format, scales.scaling if scales else Scaling(), destination_format)
-        ],
+        "SourceScaling": scaling_type(scaling),
+        "Real": SUM_TYPES[scaling_format(destination_format, source_format, *scale_formats)],
         "COPIES": copies,
         "READS_RUNS": reads_runs,
         "WRITES_RUNS": destination.has_contiguous_rows,
@@ -148,7 +149,7 @@ def conversion_launch(
 def row_counts_launch(bits: Placed, counts: Placed, architecture: str) -> Launch:
     """A launch of `row_counts.cuh`, for rows that start on 16 bytes and have no padding bits."""
     batch, rows = bits.storage.shape[:-2], bits.storage.shape[-2]
-    lanes = min(_power_of_two(ceil_div(bits.row_bytes, 32)), 32)
+    lanes = min(power_of_two(ceil_div(bits.row_bytes, 32)), 32)
     blocks = ceil_div(rows, _THREADS // lanes)
     constants: Constants = {"BitFormat": format_type(Format.bin), "THREADS": _THREADS, "BATCH_RANK": batch_rank(batch)}
     matrices = [*matrix_fields(bits, batch), *matrix_fields(counts, batch)]
@@ -158,7 +159,3 @@ def row_counts_launch(bits: Placed, counts: Placed, architecture: str) -> Launch
         (lanes, _THREADS // lanes),
         [*matrices, *batch_fields(batch), rows, bits.row_bytes, blocks],
     )
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()

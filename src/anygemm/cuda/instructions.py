@@ -23,6 +23,7 @@ class Instruction:
     capabilities: Container[int]
     cycles: float  # Of one SM, for 16 x 8 sums over 32 bytes of K.
     popcount: Literal["and", "and xor", None] = None
+    emulated: bool = False  # The compiler builds it from a wider instruction.
 
     def __post_init__(self) -> None:
         assert len({format.bits for format in self.formats}) == 1
@@ -50,10 +51,12 @@ INSTRUCTIONS = (
     Instruction("wgmma", (Format.float16,), Format.float32, _HOPPER, 0.5),
     Instruction("wgmma", (Format.tf32,), Format.float32, _HOPPER, 0.5),
     Instruction("mma.sync", (Format.bin,), Format.int32, _AMPERE_AND_ADA, 0.8, "and xor"),
-    Instruction("mma.sync", (Format.bin,), Format.int32, range(90, 1000), 0.8, "and"),
+    Instruction("mma.sync", (Format.bin,), Format.int32, _HOPPER, 0.8, "and"),
+    Instruction("mma.sync", (Format.bin,), Format.int32, range(100, 1000), 6.4, "and", emulated=True),
     Instruction("mma.sync", _INT4, Format.int32, _AMPERE_AND_ADA, 0.8),
     Instruction("mma.sync", _INT8, Format.int32, _ALL, 0.8),
-    Instruction("mma.sync", _FP8, Format.float32, range(89, 1000), 1.0),
+    Instruction("mma.sync", _FP8, Format.float32, range(90, 120), 1.0, emulated=True),
+    Instruction("mma.sync", _FP8, Format.float32, range(89, 1000), 0.8),
     Instruction("mma.sync", (Format.bfloat16,), Format.float32, _ALL, 0.8),
     Instruction("mma.sync", (Format.float16,), Format.float32, _ALL, 0.8),
     Instruction("mma.sync", (Format.tf32,), Format.float32, _ALL, 0.8),

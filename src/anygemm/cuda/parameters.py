@@ -82,6 +82,11 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def power_of_two(at_least: int) -> int:
+    """The next power of two."""
+    return 1 << (at_least - 1).bit_length()
+
+
 def batch_rank(batch: tuple[int, ...]) -> int:
     """A kernel has at least one batch axis."""
     return max(len(batch), 1)

@@ -10,7 +10,7 @@ import numpy as np
 from anygemm.contract.layout import FULL_ALIGNMENT
 from anygemm.cuda.constants import Constants, config_header, format_type
 from anygemm.cuda.conversion import conversion_launch
-from anygemm.cuda.parameters import Placed, batch_fields, batch_rank, ceil_div, matrix_fields, round_up
+from anygemm.cuda.parameters import Placed, batch_fields, batch_rank, ceil_div, matrix_fields, power_of_two, round_up
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Address, Launch, Launcher
 from anygemm.cuda.target import target_of
@@ -103,15 +103,15 @@ def _cut(scheme: Scheme, source: Placed) -> _Cut:
     (rows, columns), block = storage.shape[-2:], scheme.block_sizes(storage.shape)
     width = _WIDTH if block[1] >= columns or not rows else math.gcd(_WIDTH, block[1])
     # The number of rows is left out, so that a new one needs no new kernel.
-    down = _power_of_two(1 << 30 if scheme.block[0] == -1 else scheme.block[0])
-    across = _power_of_two(ceil_div(block[1], width))
+    down = power_of_two(1 << 30 if scheme.block[0] == -1 else scheme.block[0])
+    across = power_of_two(ceil_div(block[1], width))
 
     row_stride, column_stride = (abs(stride) for stride in storage.strides[-2:])
     rows_are_fast = not source.has_contiguous_rows and rows > 1 and row_stride < column_stride
     fast_size, fast_extent = (block[0], rows) if rows_are_fast else (block[1], columns)
     # Blocks too narrow to fill a sector are read side by side.
     is_narrow = fast_size * storage.slot_bytes < _SECTOR_BYTES
-    abreast = min(_power_of_two(ceil_div(fast_extent, fast_size)), 32) if is_narrow else 1
+    abreast = min(power_of_two(ceil_div(fast_extent, fast_size)), 32) if is_narrow else 1
 
     # 32 elements a thread repay the work on the scale; 64 keep a long row in registers.
     runs = min(2 * _WIDTH // width, 16, down * across)
@@ -195,7 +195,3 @@ def _scheme_constants(scheme: Scheme) -> Constants:
 
 def _reads_runs(source: Placed) -> bool:
     return source.storage.format in _HELD_AS_THEY_ARE and source.has_contiguous_rows
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()

@@ -32,14 +32,6 @@ def scale_splits(descriptor: GemmDescriptor) -> tuple[ScaleSplit, ScaleSplit]:
     return ScaleSplit.of(descriptor.a_scaling), ScaleSplit.of(descriptor.b_scaling and descriptor.b_scaling.mT)
 
 
-def scaling_arithmetic(source: Format, scaling: Scaling, destination: Format) -> Format:
-    """The format in which a conversion pass applies scales."""
-    zero = scaling.zero_format if scaling.zero_format and not scaling.zero_format.is_integer else None
-    formats = (source, scaling.scale_format, scaling.global_scale_format, zero)
-    single = destination is not Format.float64 and all(Format.float32.holds(each) for each in formats if each)
-    return Format.float32 if single else Format.float64
-
-
 def applies_at_promotion(scaling: Scaling | None, rows: int) -> bool:
     """Whether one scale covers each 128 elements of K, for each `rows` rows."""
     if scaling is None:

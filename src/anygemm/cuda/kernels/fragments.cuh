@@ -55,9 +55,9 @@ template <class T> class TensorCores {
       refill(slice);  // A little at a time: a burst of copies would leave the tensor cores waiting.
       if (slice + 1 == SLICES) fetch(await_next(), 0);
       const auto& [a, b] = fragments[slice % 2];
-      UNROLL for (int j = 0; j < EIGHTS; ++j) {
-        UNROLL for (int turn = 0; turn < STRIPS; ++turn) {
-          const int i = j % 2 ? STRIPS - 1 - turn : turn;  // Back and forth, so that neighbours share a register operand.
+      UNROLL for (int i = 0; i < STRIPS; ++i) {
+        UNROLL for (int turn = 0; turn < EIGHTS; ++turn) {
+          const int j = i % 2 ? EIGHTS - 1 - turn : turn;  // Back and forth, so that neighbours share a register operand.
           mma(&sums[i][4 * j], a[i], b[j]);
         }
       }

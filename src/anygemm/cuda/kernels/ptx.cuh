@@ -33,6 +33,7 @@ INLINE void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }
 
 template <int THREADS> INLINE void sync_named(int barrier) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory"); }
 template <int THREADS> INLINE void arrive_named(int barrier) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory"); }
+INLINE void sync_planes(int barrier, int planes) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(32 * planes) : "memory"); }
 
 // Copies 16 bytes, if they are wanted.
 INLINE void copy_async_if(bool wanted, u32 destination, const void* source) {

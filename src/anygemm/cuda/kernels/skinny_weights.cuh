@@ -1,12 +1,12 @@
 // Products of 4-bit or 8-bit weights with at most 16 rows of 16-bit activations, on any chip.
-// The activations would outweigh the weights if each plane fetched its own, so a block stages them once in shared
-// memory, a panel of K at a time. Each plane streams 16 weight rows through registers, two steps ahead of their use.
-// A block's planes form a grid: `row_planes` across its rows, and the rest taking turns along K.
+// Each plane streams 16 weight rows through registers, DEPTH steps ahead of their use. The activations would outweigh
+// the weights if each plane fetched its own, so a team of `row_planes` planes shares them through shared memory.
+// A block's teams have the same rows, and take turns along K.
 #include "skinny_block.cuh"
 #include "weights.cuh"
 
 struct Parameters {
-  i64 row_planes, panel_turns, pitch;  // A panel lasts an even number of turns; `pitch` is the bytes of one of its rows.
+  i64 row_planes;
   Problem problem;
 };
 
@@ -33,14 +33,61 @@ INLINE uint4 paired_as_weights(uint4 v) {
           __byte_perm(third, v.w, 0x7632)};
 }
 
-// Calls `visit(row, unit, place)` for this thread's 16-byte units of a panel. The four lanes that read together get
-// neighbouring places.
-template <class Visit> INLINE void for_own_units(int rows, int units, int pitch, Visit visit) {
-  for (int unit = threadIdx.x; unit < units; unit += blockDim.x) {
-    const int place = 16 * (unit / (4 * PARTS) * (4 * PARTS) + unit % PARTS * 4 + unit / PARTS % 4);
-    _Pragma("unroll 4") for (int row = 0; row < rows; ++row) visit(row, unit, row * pitch + place);
+// Where a 16-byte unit of a row is staged. The swap keeps the four lanes that read together in different banks,
+// and keeps 32-byte sectors whole, which cp.async needs for its speed.
+INLINE int staged(int unit) { return 16 * (unit ^ (unit >> 2 & 2)); }
+
+// A team's ring of staged steps. It has a slot to spare, so one barrier a step is enough.
+class ThinRing {
+  static constexpr int ROWS_PER_PLANE = 32 / STEP_UNITS;
+
+  const int team, row_planes, rows, unit, first_row;
+  const char* const source;
+  const i64 row_stride;
+  const int k;
+  int filling = 0, reading = 0;
+
+  INLINE u32 start(int slot) const { return (team * (DEPTH + 1) + slot) * rows * PITCH; }
+
+  template <class Visit> INLINE void for_own_rows(int slot, Visit visit) const {
+    _Pragma("unroll 1") for (int row = first_row; row < rows; row += ROWS_PER_PLANE * row_planes)
+      visit(row, start(slot) + row * PITCH + staged(unit));
   }
-}
+
+ public:
+  INLINE ThinRing(const Problem& problem, const SkinnyBlock& block, int row_planes, int team, int row_plane)
+      : team(team),
+        row_planes(row_planes),
+        rows(block.thin_rows),
+        unit(lane_index() % STEP_UNITS),
+        first_row(row_plane * ROWS_PER_PLANE + lane_index() / STEP_UNITS),
+        source(block.thin.start(problem.batch, block.batch)),
+        row_stride(block.thin.row_stride),
+        k(problem.k) {}
+
+  // A group is committed even when nothing is wanted, so that the number in flight is a constant.
+  INLINE void load(int step, bool wanted) {
+    const int first = step * STEP + 8 * unit;
+    if (wanted)
+      for_own_rows(filling, [&](int row, u32 place) {
+        copy_async(shared_address(shared) + place, source + row * row_stride + 2 * i64(first), first < k ? 16 : 0);
+      });
+    commit_copies();
+    filling = filling == DEPTH ? 0 : filling + 1;
+  }
+
+  // Waits for the next step, and gives where it starts in each of the lane's rows.
+  INLINE void await(u32 (&starts)[THIN_EIGHTS]) {
+    await_copies<DEPTH - 1>();
+    for_own_rows(reading, [](int, u32 place) {
+      uint4& elements = *reinterpret_cast<uint4*>(shared + place);
+      elements = paired_as_weights(elements);
+    });
+    sync_planes(1 + team, row_planes);
+    UNROLL for (int j = 0; j < THIN_EIGHTS; ++j) starts[j] = start(reading) + smaller(8 * j + lane_index() / 4, rows - 1) * PITCH;
+    reading = reading == DEPTH ? 0 : reading + 1;
+  }
+};
 
 // ---- The weights
 
@@ -85,7 +132,7 @@ class Stream {
   }
 };
 
-// `thin` is where the lane's first unit of this step lies, in each of its rows.
+// `thin` is where this step starts in each of the lane's rows.
 INLINE void multiply(Sum (&sums)[THIN_EIGHTS][4], const Step& step, const u32 (&thin)[THIN_EIGHTS]) {
   constexpr int PAIRS_PER_WORD = 16 / WideFormat::bits;
   UNROLL for (int round = 0; round < ROUNDS; ++round) {
@@ -105,7 +152,7 @@ INLINE void multiply(Sum (&sums)[THIN_EIGHTS][4], const Step& step, const u32 (&
         }
       }
       UNROLL for (int j = 0; j < THIN_EIGHTS; ++j) {
-        const uint4 b = *reinterpret_cast<const uint4*>(shared + thin[j] + (round * PARTS + part) * 64);
+        const uint4 b = *reinterpret_cast<const uint4*>(shared + thin[j] + staged((4 * round + lane_index() % 4) * PARTS + part));
         Sum* into = SCALES_SUMS ? round_sums[j] : sums[j];
         mma(into, {pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1]}, {b.x, b.y});
         mma(into, {pairs[0][2], pairs[1][2], pairs[0][3], pairs[1][3]}, {b.z, b.w});
@@ -122,50 +169,34 @@ INLINE void multiply(Sum (&sums)[THIN_EIGHTS][4], const Step& step, const u32 (&
 extern "C" __global__ void __launch_bounds__(32 * MOST_PLANES, 1) KERNEL_NAME(const __grid_constant__ Parameters parameters) {
   // Find this plane's rows and steps.
   const Problem& problem = parameters.problem;
-  const int row_planes = parameters.row_planes, k_planes = blockDim.x / 32 / row_planes, pitch = parameters.pitch;
-  const int row_plane = plane_index() % row_planes, k_plane = plane_index() / row_planes;
+  const int row_planes = parameters.row_planes, teams = blockDim.x / 32 / row_planes;
+  const int row_plane = plane_index() % row_planes, team = plane_index() / row_planes;
   const SkinnyBlock block(problem, 16 * row_planes);
-  const int first = block.split * problem.split_steps, end = smaller<int>(first + problem.split_steps, ceil_div<int>(problem.k, STEP));
-  const int panel_steps = parameters.panel_turns * k_planes;
+  const int end = smaller<int>((block.split + 1) * problem.split_steps, ceil_div<int>(problem.k, STEP));
+  int step = block.split * problem.split_steps + team;
+  ThinRing ring(problem, block, row_planes, team, row_plane);
   await_earlier_kernels();
   const Stream stream(problem, block, block.first_row + 16 * row_plane);
-  const char* thin_start = block.thin.start(problem.batch, block.batch);
 
+  // Multiply. The activations are asked for first: loads return in order, and the weights have further to come.
+  const auto load = [&](Step& into, int coming) {
+    ring.load(coming, coming < end);
+    if (coming < end) stream.load(into, coming);
+  };
   Sum sums[THIN_EIGHTS][4] = {};
-  Step steps[2];
-  int step = first + k_plane;
-  for (int panel = first; panel < end; panel += panel_steps) {
-    // Stage the panel. Its copies go first: loads return in order, and the weights have further to come.
-    const int panel_end = smaller(panel + panel_steps, end), units = (panel_end - panel) * STEP_UNITS;
-    for_own_units(block.thin_rows, units, pitch, [&](int row, int unit, int place) {
-      const i64 byte = 16 * i64(panel * STEP_UNITS + unit);
-      copy_async(shared_address(shared) + place, thin_start + row * block.thin.row_stride + byte, byte < problem.k_bytes ? 16 : 0);
-    });
-    commit_copies();
-    if (panel == first)
-      UNROLL for (int i = 0; i < 2; ++i)
-        if (step + i * k_planes < end) stream.load(steps[i], step + i * k_planes);
-    await_copies<0>();
-    for_own_units(block.thin_rows, units, pitch, [&](int, int, int place) {
-      uint4& unit = *reinterpret_cast<uint4*>(shared + place);
-      unit = paired_as_weights(unit);
-    });
-    __syncthreads();
-
-    // Multiply it.
-    while (step < panel_end) {
-      UNROLL for (Step& loaded : steps) {
-        if (step >= panel_end) break;
-        u32 thin[THIN_EIGHTS];
-        UNROLL for (int j = 0; j < THIN_EIGHTS; ++j)
-          thin[j] = smaller(8 * j + lane_index() / 4, block.thin_rows - 1) * pitch + (step - panel) * 2 * STEP + lane_index() % 4 * 16;
-        multiply(sums, loaded, thin);
-        if (step + 2 * k_planes < end) stream.load(loaded, step + 2 * k_planes);
-        step += k_planes;
-      }
+  Step steps[DEPTH];
+  UNROLL for (int i = 0; i < DEPTH; ++i) load(steps[i], step + i * teams);
+  while (step < end) {
+    UNROLL for (Step& loaded : steps) {
+      if (step >= end) break;
+      u32 thin[THIN_EIGHTS];
+      ring.await(thin);
+      multiply(sums, loaded, thin);
+      load(loaded, step + DEPTH * teams);
+      step += teams;
     }
-    __syncthreads();
   }
+  __syncthreads();
 
   // Gather the planes' sums.
   auto plane_sums = reinterpret_cast<Sum (*)[TILE_THIN][16 + 4]>(shared);  // Padded against bank conflicts.
@@ -173,5 +204,5 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_PLANES, 1) KERNEL_NAME(co
     UNROLL for (int e = 0; e < 4; ++e)
       plane_sums[plane_index()][8 * j + lane_index() % 4 * 2 + e % 2][e / 2 * 8 + lane_index() / 4] = sums[j][e];
   __syncthreads();
-  block.finish(16 * row_planes, k_planes, [&](int plane, int t, int w) { return plane_sums[plane * row_planes + w / 16][t][w % 16]; });
+  block.finish(16 * row_planes, teams, [&](int plane, int t, int w) { return plane_sums[plane * row_planes + w / 16][t][w % 16]; });
 }

@@ -1,10 +1,9 @@
 // Hopper's kernel for 4-bit and 8-bit weights against 16-bit activations, where the weights' bytes are the cost.
 // wgmma takes only its 64-row side from registers, so the product is computed transposed: each warpgroup decodes
 // 64 weight rows from the ring, and the tile's TILE_M activation rows are the instruction's columns.
-#include "epilogue.cuh"
 #include "planes.cuh"
 #include "ring.cuh"
-#include "schedule.cuh"
+#include "strip.cuh"
 #include "weights.cuh"
 
 using Roles = PlaneFlowPartition<Partition::LOAD_ONLY_LAST, COMPUTE_PLANES>;
@@ -103,49 +102,35 @@ INLINE void decode_half_step(Fragments& fragments, u32 weights, int tile_row, in
 }
 
 // For each 8 rows of the result, lane 4g + t holds rows 2t and 2t + 1 of columns g and g + 8.
-INLINE void store(const Sum (&sums)[TILE_M / 2], const Problem& problem, const Tile& tile, int first_column) {
+// Each 16 rows turn round in a slab of shared memory.
+INLINE void store(const Sum (&sums)[TILE_M / 2], const Problem& problem, const Tile& tile, int index) {
+  const int g = lane_index() / 4, first_column = tile.column + 16 * index;
   const Epilogue epilogue(problem, tile.blank ? 0 : tile.batch);
-  const ColumnTerms columns[2] = {epilogue.column_terms(first_column), epilogue.column_terms(first_column + 8)};
+  const ColumnTerms columns[2] = {epilogue.column_terms(first_column + g), epilogue.column_terms(first_column + g + 8)};
   char* start = problem.out.start(problem.batch, tile.batch) + tile.split * problem.split_stride;
-  UNROLL for (int j = 0; j < TILE_M / 4; ++j) {
-    const int row = tile.row + j / 2 * 8 + lane_index() % 4 * 2 + j % 2;
-    const RowTerms row_terms = epilogue.row_terms(row);
-    UNROLL for (int i = 0; i < 2; ++i) {
-      const int column = first_column + 8 * i;
-      const auto value = epilogue.apply(sums[j / 2 * 4 + 2 * i + j % 2], row, column, row_terms, columns[i]);
-      Run<OutFormat, 1> result = {};
-      if (!tile.blank) result.put(0, encode<OutFormat>(value));
-      problem.out.store<OUT_ALIGNMENT>(start, row, column, result, row < tile.row_end && column < int(problem.n));
+  char* slab = shared + SLABS_OFFSET + index * SLAB_BYTES;
+  UNROLL for (int strip = 0; strip < TILE_M / STRIP_ROWS; ++strip) {
+    const int first_row = tile.row + strip * STRIP_ROWS;
+    UNROLL for (int j = 0; j < 4; ++j) {
+      const int row = j / 2 * 8 + lane_index() % 4 * 2 + j % 2;
+      const RowTerms row_terms = epilogue.row_terms(first_row + row);
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const Sum sum = sums[8 * strip + j / 2 * 4 + 2 * i + j % 2];
+        Run<OutFormat, 1> result = {};
+        result.put(0, encode<OutFormat>(epilogue.apply(sum, first_row + row, first_column + g + 8 * i, row_terms, columns[i])));
+        result.store<OutFormat::bytes>(slab + swizzle<SLAB_ROW_BYTES>(row * SLAB_ROW_BYTES + (g + 8 * i) * OutFormat::bytes));
+      }
     }
+    __syncwarp();
+    drain_slab(slab, problem, tile, start, first_row, first_column);
+    __syncwarp();
   }
 }
-
-// Left alone, two warpgroups fall into step: both decode, and then both wait for the tensor cores. So they take turns.
-struct Turns {
-  const int warpgroup;
-
-  INLINE explicit Turns(int warpgroup) : warpgroup(warpgroup) {
-    if (warpgroup == 1) pass();
-  }
-
-  INLINE void await() const {
-    if constexpr (TAKES_TURNS) sync_named<256>(1 + warpgroup);
-  }
-
-  INLINE void pass() const {
-    if constexpr (TAKES_TURNS) arrive_named<256>(2 - warpgroup);
-  }
-
-  INLINE ~Turns() {
-    if (warpgroup == 0) await();  // No barrier is left half reached.
-  }
-};
 
 INLINE void compute(const Problem& problem, int index) {
   const int tile_row = 16 * index + lane_index() / 4;
   Schedule schedule(problem);
   Ring reading, releasing;
-  const Turns turns(index / 4);
   for (Tile tile; schedule.next(tile);) {
     StepScales scales(problem, tile, tile.column + tile_row);
     Sum sums[TILE_M / 2] = {};
@@ -158,12 +143,10 @@ INLINE void compute(const Problem& problem, int index) {
         decode_half_step(fragments[half], reading.offset() + 2 * HALF_BYTES, tile_row, half, scales, scale);
         pin(sums);
         UNROLL for (auto& fragment : fragments[half]) pin(fragment);
-        turns.await();
         begin_mmas();
         UNROLL for (int s = 0; s < SLICES / 2; ++s)
           mma(sums, fragments[half][s], operand_descriptor<false>(reading.address() + half * HALF_BYTES, s));
         commit_mmas();
-        turns.pass();
         await_mmas<1>();
         if (half == 0 && step > 0) releasing.release();
       }
@@ -171,7 +154,7 @@ INLINE void compute(const Problem& problem, int index) {
     await_mmas<0>();
     pin(sums);
     if (tile.steps > 0) releasing.release();
-    store(sums, problem, tile, tile.column + tile_row);
+    store(sums, problem, tile, index);
   }
 }
 

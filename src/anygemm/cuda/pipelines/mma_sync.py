@@ -80,9 +80,8 @@ class MmaSyncKernel(TiledKernel):
         route = self.task.route
         sums = self.plane_m * self.plane_n // 32 * route.accumulator.bits // 32
         fragments = (self.plane_m + self.plane_n) // 2 if self.on_tensor_cores else self.plane_m // 2 + 32
-        # Emulated fp8 and XOR, and 64-bit arithmetic on CUDA cores, need temporaries.
-        plain = route.instruction.cycles < 1 or route.accumulator in (Format.float64, route.a.math)
-        temporaries = 0 if plain and not route.counts_differences else 48
+        two_steps = self.task.promotes or (route.counts_differences and route.instruction.popcount == "and")
+        temporaries = 96 if route.instruction.emulated else 48 if two_steps else 0
         available = registers_per_thread(self.planes * self.blocks_per_sm)
         return sums + fragments + temporaries + 56 <= available and self.planes <= 32
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from anygemm.cuda.constants import Constants, config_header, format_type
 from anygemm.cuda.parameters import Problem, ceil_div, tensor_map
-from anygemm.cuda.pipelines.kernel import CACHE_RATE, Kernel, count_tiles, registers_per_thread
+from anygemm.cuda.pipelines.kernel import CACHE_RATE, Kernel, count_tiles, registers_per_thread, store_bytes
 from anygemm.cuda.pipelines.wgmma import BARRIER_BYTES, MOST_STAGES, check_tma_reach, mma_cycles
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Launch
@@ -30,7 +30,6 @@ class WeightOnlyKernel(Kernel):
     tile_m: int
     tile_n: int
     blocks_per_sm: int
-    turns: bool = True
 
     @property
     def compute_planes(self) -> int:
@@ -48,10 +47,15 @@ class WeightOnlyKernel(Kernel):
         return self.tile_m * 2 * _STEP_ELEMENTS + self.tile_n * self.weight_row_bytes
 
     @property
+    def slab_row_bytes(self) -> int:
+        """A plane's 16 columns of the result."""
+        return 2 * self.stored_format.bits
+
+    @property
     def stages(self) -> int:
         """As many as leave L1 some room for the scales."""
         room = (self.task.target.shared_bytes - 32 * 1024) // self.blocks_per_sm - 1024 - BARRIER_BYTES
-        return min(room // self.stage_bytes, MOST_STAGES)
+        return min((room - self.tile_n * self.slab_row_bytes) // self.stage_bytes, MOST_STAGES)
 
     @property
     def tiles(self) -> int:
@@ -79,7 +83,7 @@ class WeightOnlyKernel(Kernel):
     def busy_cycles(self) -> float:
         d, warpgroups = self.task.descriptor, self.tile_n // 64
         tiles = ceil_div(self.tiles, self.task.target.multiprocessors)
-        together = min(tiles, self.blocks_per_sm)
+        together = min(tiles or 1, self.blocks_per_sm)
         multiply = warpgroups * _STEP_ELEMENTS // 16 * mma_cycles(self.tile_m, reads_both=False)
         load = (min(self.tile_m, d.m) * 2 * _STEP_ELEMENTS + self.tile_n * self.weight_row_bytes) / CACHE_RATE
         decode = max(warpgroups * _DECODE_CYCLES, _LATENCY_CYCLES / together)
@@ -105,9 +109,10 @@ class WeightOnlyKernel(Kernel):
             "BARRIERS_OFFSET": self.stages * self.stage_bytes,
             "CLUSTER": 1,
             "COMPUTE_PLANES": self.compute_planes,
-            "TAKES_TURNS": self.tile_n == 128 and self.turns,
             "BLOCKS_PER_SM": self.blocks_per_sm,
-            "OUT_ALIGNMENT": problem.out.element_alignment,
+            "SLABS_OFFSET": self.stages * self.stage_bytes + BARRIER_BYTES,
+            "SLAB_ROW_BYTES": self.slab_row_bytes,
+            "STORE_BYTES": store_bytes(problem.out),
         }
         config = config_header(constants, register_wgmma_wrapper(task.route, self.tile_m))
         return Launch(
@@ -116,7 +121,7 @@ class WeightOnlyKernel(Kernel):
             (32 * (self.compute_planes + 1), 1),
             [2 * math.prod(a_map.box) + math.prod(b_map.box), *problem.fields(a_map.strides[1], b_map.strides[1])],
             [a_map, b_map],
-            self.stages * self.stage_bytes + BARRIER_BYTES,
+            self.stages * self.stage_bytes + BARRIER_BYTES + self.tile_n * self.slab_row_bytes,
         )
 
 
@@ -125,10 +130,13 @@ def candidates(task: Task) -> Iterator[WeightOnlyKernel]:
     d, preference = task.descriptor, task.preference
     if not task.operands[1].decodes_in_pairs:
         raise Unsupported(
-            "the weight_only kernel needs a b of 4 or 8 bits, contiguous along K with rows that start on 16 bytes, "
+            "the weight_only kernel needs a b of 4 or 8 bits, contiguous along K with rows that start on 16 bytes and end on a byte, "
+            ""
             "against a 16-bit a; its blocks must span 16, 32, 64 or a multiple of 128 elements of K, "
             "and its zero points must be 8-bit integers"
         )
+    if d.out_format.bits > 64:
+        raise Unsupported(f"the weight_only kernel does not write {d.out_format}")
     if preference.partition or preference.load_flows:
         raise Unsupported("the weight_only kernel's warp roles are fixed, so it takes no partition or load_flows")
     check_tma_reach(task)

@@ -165,7 +165,7 @@ def candidates(task: Task) -> Iterator[WgmmaKernel]:
             )
             if tile_m <= 256 and kernel.fits_registers:
                 yield kernel
-                if d.m > tile_m and not d.grouped and task.target.multiprocessors > 1:
+                if d.m > tile_m and not d.grouped and not task.scales_at_promotion and task.target.multiprocessors > 1:
                     yield dataclasses.replace(kernel, cluster=2)
 
 
