@@ -124,6 +124,26 @@ class QuantizeCase(Case):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ElementCase(Case):
+    """An operation of `ag.ops` on vectors of `m * k` elements."""
+
+    operation: str
+    result: Format
+    inputs: int = 2
+
+    @property
+    def name(self) -> str:
+        return f"ops.{self.operation} {self.format} to {self.result} {self.m * self.k}"
+
+    @property
+    def operations(self) -> int:
+        return 0
+
+    def traffic_bytes(self, out_format: Format) -> int:
+        return self.m * self.k * (self.inputs * self.format.bits + out_format.bits) // 8
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class DecodeCase(Case):
     """One step of a decoder with `format` weights, for `m` tokens; `n` is its feed-forward width and `k` its own."""
 
@@ -171,6 +191,7 @@ _MXFP4, _MXFP8 = Scheme("mxfp4", "mxfp4", None, 4.25), Scheme("mxfp8", "mxfp8", 
 _NVFP4 = Scheme("nvfp4", "nvfp4", None, 4.5)
 _LARGE, _MEDIUM = (8192, 8192, 8192), (4096, 4096, 4096)
 _LAYER = (14336, 4096)  # N and K of a Llama 3 8B feed-forward weight.
+_VECTOR = (2**14, 1, 2**14)
 _MMA_SYNC, _FAST = Preference(pipeline="mma_sync"), Preference(fast_accumulate=True)
 _INT8_PEERS = ("NumKong", "onnxruntime u8u8", "onnxruntime u8s8", "torch._int_mm")
 
@@ -223,6 +244,11 @@ CASES: dict[Device, tuple[Case, ...]] = {
         *(SearchCase(*_SEARCH, 1 / 5, data=data) for data in _HARD_DATA),
         SearchCase(Format.bin, 4096, 10 * 2**20, 1024),  # Shows that the scratch memory stays the same.
         SearchCase(Format.bin, 1, 2**24, 1024, 0.75, peer="copy"),
+        ElementCase(Format.int32, *_VECTOR, 0.85, operation="bitwise_xor", result=Format.int32),
+        ElementCase(Format.bool, *_VECTOR, 0.85, operation="logical_and", result=Format.bool),
+        ElementCase(Format.float32, *_VECTOR, 0.85, operation="less", result=Format.bool),
+        ElementCase(Format.bfloat16, *_VECTOR, 0.85, operation="less", result=Format.bin),
+        ElementCase(Format.int32, *_VECTOR, 0.8, operation="cumsum", result=Format.int32, inputs=1),
     ),
     "cpu": (
         Case(Format.bin, 2048, 16384, 1024, 3.5, cpu_peers=("NumKong", "faiss"), avx512_target=1.0),

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from anygemm.cli.bench.cases import Case, DecodeCase
+from anygemm.cli.bench.cases import Case, DecodeCase, ElementCase
 from anygemm.contract.descriptor import Epilogue
 from anygemm.contract.program import Geometry, Runner
 from anygemm.devices import Device
@@ -23,6 +23,8 @@ def precompile(cases: Sequence[Case], device: int) -> None:
 def _compile(case: Case, device: int) -> None:
     if type(case) is Case:
         plan_case(case, device)[1]()
+        return
+    if isinstance(case, ElementCase):  # Their kernels compile quickly, and their operands are large.
         return
     from anygemm.cli.bench.work import work_of  # It needs PyTorch.
 

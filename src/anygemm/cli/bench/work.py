@@ -1,7 +1,8 @@
 """Which operands and calls each kind of GPU case has."""
 
-from anygemm.cli.bench.cases import Case, DecodeCase, QuantizeCase, ScaledCase, SearchCase
+from anygemm.cli.bench.cases import Case, DecodeCase, ElementCase, QuantizeCase, ScaledCase, SearchCase
 from anygemm.cli.bench.decoder import DecodeWork
+from anygemm.cli.bench.element_operands import ElementWork
 from anygemm.cli.bench.scaled_operands import QuantizeWork, ScaledOperands
 from anygemm.cli.bench.search_operands import SearchWork
 from anygemm.cli.bench.torch_operands import TorchOperands, Work
@@ -17,4 +18,6 @@ def work_of(case: Case, device: str) -> Work:
         return DecodeWork(case, device)
     if isinstance(case, SearchCase):
         return SearchWork(case, device)
+    if isinstance(case, ElementCase):
+        return ElementWork(case, device)
     return TorchOperands(case, device)

@@ -1,0 +1,117 @@
+"""The operations on the host, through NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm.errors import InvalidProblem
+from anygemm.formats import codec
+from anygemm.formats.packing import pack
+from anygemm.formats.storage import Storage
+from anygemm.formats.table import Format
+from anygemm.ops.task import Task
+
+
+def run(task: Task, pointers: Sequence[int]) -> None:
+    """Fill the task's `out`."""
+    runners: dict[str, Callable[..., None]] = {"popcount": _popcount, "scan": _scan, "atomic": _scatter}
+    with np.errstate(all="ignore"):  # Overflow and NaN have defined results, and a GPU warns of neither.
+        runners.get(task.operation.category, _elementwise)(task, *pointers[: len(task.inputs) + 1])
+
+
+def accumulator(task: Task) -> Format:
+    """The format of a scan's or a scatter's running values. NumPy adds in one chain, which float32 cannot bear."""
+    return task.out.format if task.out.format.is_integer else Format.float64
+
+
+def scanned(ufunc: str, values: NDArray[Any], axis: int | None, reverse: bool, out: Any = None) -> NDArray[Any]:
+    """A scan in the type of `values`."""
+    values, axis = (values.ravel(), 0) if axis is None else (np.atleast_1d(values), axis)
+    out = np.empty_like(values) if out is None else out
+    order = (*[slice(None)] * axis, slice(None, None, -1 if reverse else 1))
+    getattr(np, ufunc).accumulate(values[order], axis, values.dtype, out[order])
+    return np.asarray(out)
+
+
+def places(index: NDArray[Any], axis: int, shape: tuple[int, ...]) -> tuple[NDArray[Any], ...]:
+    """What `numpy.add.at` takes for updates of a shape, to which `index` broadcasts."""
+    grid = np.indices(shape, sparse=True)
+    return (*grid[:axis], np.broadcast_to(index.astype(np.intp, copy=False), shape), *grid[axis + 1 :])
+
+
+def _elementwise(task: Task, a_pointer: int, b_pointer: int, out_pointer: int) -> None:
+    (a, b), out, ufunc = task.inputs, task.out, getattr(np, task.operation.ufunc)
+    if task.operation.category == "bitwise" and _is_plain_bits(out):
+        stream = codec.slots_at(out, out_pointer)
+        ufunc(_bit_rows(a, a_pointer), _bit_rows(b, b_pointer), out=stream)
+        stream[..., -1] &= _last_byte_mask(out)
+    elif out.format is Format.bin:
+        codec.write(ufunc(_values(a, a_pointer), _values(b, b_pointer)), out, out_pointer)
+    else:
+        slots = codec.slots_at(out, out_pointer)
+        destination = slots.view(np.bool_) if out.format is Format.bool else slots
+        ufunc(_values(a, a_pointer), _values(b, b_pointer), out=destination)
+
+
+def _popcount(task: Task, x_pointer: int, out_pointer: int) -> None:
+    rows = _bit_rows(task.inputs[0], x_pointer)
+    counts = np.bitwise_count(rows)
+    counts[..., -1:] = np.bitwise_count(rows[..., -1:] & _last_byte_mask(task.inputs[0]))
+    codec.slots_at(task.out, out_pointer)[...] = counts.sum(axis=-1, dtype=np.int32)
+
+
+def _scan(task: Task, x_pointer: int, out_pointer: int) -> None:
+    values, format = codec.read(task.inputs[0], x_pointer), accumulator(task)
+    if format is task.out.format:
+        scanned(task.operation.ufunc, values, task.axis, task.reverse, codec.slots_at(task.out, out_pointer))
+    else:
+        wide = scanned(task.operation.ufunc, values.astype(np.float64), task.axis, task.reverse)
+        codec.write(wide, task.out, out_pointer)
+
+
+def _scatter(task: Task, target_pointer: int, index_pointer: int, values_pointer: int, out_pointer: int) -> None:
+    (target, index, values), axis = task.inputs, task.axis or 0
+    rows, size = _values(index, index_pointer), target.shape[axis]
+    for row in (int(rows.min()), int(rows.max())) if rows.size else ():
+        if not -size <= row < size:
+            remedy = f"use indices from {-size} to {size - 1}" if size else "give it at least one"
+            raise InvalidProblem(f"index holds {row}, but target has {size} entries along axis {axis}; {remedy}")
+    dtype = codec.code_dtype(accumulator(task))
+    sums = codec.read(target, target_pointer).astype(dtype)
+    np.add.at(sums, places(rows, axis, index.shape), _values(values, values_pointer).astype(dtype, copy=False))
+    codec.write(sums, task.out, out_pointer)
+
+
+def _values(storage: Storage, pointer: int) -> NDArray[Any]:
+    """The values, with each repeated axis cut to one so that nothing is decoded twice."""
+    packed = storage.packed_axis and storage.packed_axis + len(storage.shape)
+    shape = tuple(
+        size if stride or axis == packed else min(size, 1)
+        for axis, (size, stride) in enumerate(zip(storage.shape, storage.strides, strict=True))
+    )
+    if storage.bitorder == "big" and packed is None:  # The one element that is left of a stream.
+        return np.asarray(codec.slots_at(storage._replace(shape=shape), pointer) >> 7 & 1).astype(np.uint8)
+    if storage.format is Format.bool:
+        return np.asarray(codec.slots_at(storage._replace(shape=shape), pointer) != 0)
+    return codec.read(storage._replace(shape=shape), pointer)
+
+
+def _is_plain_bits(storage: Storage) -> bool:
+    return (storage.packed_axis, storage.slot_bytes, storage.bitorder) == (-1, 1, "little")
+
+
+def _bit_rows(storage: Storage, pointer: int) -> NDArray[np.uint8]:
+    """Each row as bytes, lowest bits first. Padding bits may be set."""
+    if storage.packed_axis == -1 and storage.bitorder == "little":
+        slots = codec.slots_at(storage, pointer)
+        stream = slots if storage.slot_bytes == 1 else np.ascontiguousarray(slots).view(np.uint8)
+        return stream[..., : -(-storage.shape[-1] // 8)]
+    return pack(np.broadcast_to(_values(storage, pointer), storage.shape), 1)
+
+
+def _last_byte_mask(bits: Storage) -> np.uint8:
+    return np.uint8(0xFF >> -bits.shape[-1] % 8)
