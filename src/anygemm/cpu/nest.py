@@ -9,14 +9,13 @@ from typing import NamedTuple
 from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.layout import Layout
 from anygemm.contract.program import WORKSPACE_ALIGNMENT, Geometry, Pointers, Runner
-from anygemm.contract.scaling import WHOLE_AXIS
 from anygemm.cpu import matrices
 from anygemm.cpu.arithmetic import arithmetic, product_name
-from anygemm.cpu.kernels import Found, find_kernel, native
+from anygemm.cpu.kernels import find_kernel, native
+from anygemm.cpu.reading import Reading, streaming
 from anygemm.cpu.route import COLUMN, COLUMNS, FIELDS, ROW, ROWS, WORKSPACE, Pieces, Summary, cut, even_part, round_up
-from anygemm.cpu.scales import NO_ADDRESSES, BothScales, early_scalings, needs_float64
+from anygemm.cpu.scales import NO_ADDRESSES, BothScales, early_scalings
 from anygemm.cpu.settings import get_num_threads
-from anygemm.formats.table import Format
 
 # The most of one operand that is packed at a time. Allocators map anything over 32 MiB afresh for every call.
 PIECE_BYTES = 15 << 20
@@ -29,12 +28,7 @@ _EXACT_DEPTH = 1 << 15  # So many products of two bytes fit int32.
 _NIBBLE_ROUND = 63  # The table kernel for bits unpacks its counts after so many nibbles.
 _SHORT_LINE_BYTES = 512
 _TASKS_PER_THREAD = 4
-# Up to so many rows, reading b once where it lies beats packing it.
-_STREAMED_ROWS = {"xor": 16, "and": 16, "int8": 16, "float32": 32}
-_PLAINLY_STREAMED_ROWS = 4  # For the products that have only portable streaming kernels.
-_DEPTH_PER_STREAMED_ROW = 4  # Shorter sums are mostly the reduction at their end.
 
-_SAME_BITS = {Format.tf32: Format.float32, Format.uint64: Format.int64}
 _TRANSPOSED_FIELDS = [1, 0, 2, 3, 4, COLUMN, COLUMNS, ROW, ROWS, *range(COLUMNS + 1, FIELDS)]
 
 NestRunner = Callable[[Pointers, complex, complex, native.Search | None], None]
@@ -59,16 +53,6 @@ class _Slots(NamedTuple):
     slot_bytes: int
 
 
-class _Reading(NamedTuple):
-    """A kernel, and how it gets at b."""
-
-    found: Found
-    access: native.Access = native.Access.packed
-    across: bool = False
-    weights: native.Number = native.Number.byte
-    group: int = 0  # The elements that share a scale, for a scaled kernel.
-
-
 class NestRoute:
     """Packs operands and runs a micro-kernel over them, with the epilogue fused.
 
@@ -89,9 +73,9 @@ class NestRoute:
         self._descriptor, self._transposed = descriptor, transposed
         self._problem = problem = _transpose(descriptor) if transposed else descriptor
         if streams:
-            self._reading = _streaming(problem, instruction_set)
+            self._reading = streaming(problem, instruction_set)
         else:
-            self._reading = _Reading(find_kernel(instruction_set, f"tile {product_name(problem)}"))
+            self._reading = Reading(find_kernel(instruction_set, f"tile {product_name(problem)}"))
         self._kernel = kernel = self._reading.found.kernel
         self._arithmetic = arithmetic(problem, kernel)
         self._sum = native.Number[self._arithmetic.accumulator]
@@ -296,49 +280,6 @@ class NestRoute:
             workspace_size=packed_bytes and packed_bytes + CACHE_LINE - WORKSPACE_ALIGNMENT,
             notes=tuple(notes),
         )
-
-
-def most_streamed_rows(descriptor: GemmDescriptor) -> int:
-    """The most rows for which a few-row kernel is the fastest."""
-    product = product_name(descriptor)
-    depth = descriptor.k // 8 if product in ("xor", "and") else descriptor.k
-    return min(_STREAMED_ROWS.get(product, _PLAINLY_STREAMED_ROWS), depth // _DEPTH_PER_STREAMED_ROW)
-
-
-def _streaming(problem: GemmDescriptor, instruction_set: str) -> _Reading:
-    """The kernel that decodes b's own format if there is one, else one for the numbers that b is gathered into."""
-    product, format, layout = product_name(problem), problem.b_format, problem.b_layout
-    bits = product in ("xor", "and")
-    across = not bits and problem.n >= 16 and (layout.order == "row" or layout.packed_axis == -1)
-    if bits:
-        gathered, weights = "bin", native.Number.bits
-    elif product == "int8":
-        gathered, weights = "uint8" if format is Format.uint8 else "int8", native.Number.byte
-    else:
-        gathered, weights = product, native.Number["uint64" if product == "int64" else product]
-
-    readable = (
-        layout.order == ("row" if across else "column")
-        and (layout.packed_axis is not None) == format.is_packed
-        and (not bits or (layout.bitorder == "little" and problem.k % 8 == 0))
-    )
-    own, fallback = (
-        f"{'axpy' if across else 'dot'} {product} {each}" for each in (_SAME_BITS.get(format, format), gathered)
-    )
-    if scaling := early_scalings(problem)[1]:
-        group = problem.k if scaling.block[1] == WHOLE_AXIS else scaling.block[1]
-        plain = scaling.scale_format and not (scaling.group_axis or needs_float64(format, scaling))
-        usable = readable and plain and not across and product == "float32"
-        own = f"dot {'affine' if scaling.zero_format else 'scaled'} {format}"
-        names = [own, f"{own} short"] if usable else []
-        found = find_kernel(instruction_set, *names, fallback, group=math.gcd(group, problem.k))
-        return _Reading(
-            found, native.Access.scaled if found.name in names else native.Access.gathered, across, weights, group
-        )
-    found = find_kernel(instruction_set, *([own] if readable else []), fallback)
-    return _Reading(
-        found, native.Access.in_place if readable and found.name == own else native.Access.gathered, across, weights
-    )
 
 
 def _transpose(descriptor: GemmDescriptor) -> GemmDescriptor:

@@ -13,7 +13,8 @@ from anygemm.contract.scaling import NO_SCALES, Scales
 from anygemm.contract.sku import gemm_sku
 from anygemm.cpu.arithmetic import product_name
 from anygemm.cpu.blas import BlasRoute, blas_takes
-from anygemm.cpu.nest import NestRoute, most_streamed_rows
+from anygemm.cpu.nest import NestRoute
+from anygemm.cpu.reading import most_streamed_rows
 from anygemm.cpu.route import ROW, ROWS, Route, changed, whole_products
 from anygemm.cpu.scales import SCALE_ROUNDINGS, BothScales, bind_scales
 from anygemm.formats import codec

@@ -14,7 +14,7 @@ from anygemm.formats.table import Format
 
 SCALE_ROUNDINGS = 4  # The zero point, the scale, the global scale, and one conversion to the sum's format.
 NO_ADDRESSES = (0,) * 2 * len(Scales._fields)
-ENDLESS_BLOCK = 1 << 40
+_ENDLESS_BLOCK = 1 << 40
 
 _AXES = {None: native.Axis.none, -2: native.Axis.rows, -1: native.Axis.columns}
 
@@ -31,7 +31,7 @@ class OperandScales(NamedTuple):
         scaling, arrays = (self.scaling.mT, self.arrays.mT) if transposed else (self.scaling, self.arrays)
         blocks, index = arrays.scale or arrays.zero, arrays.group_index
         counts = blocks.shape[-2:] if blocks else (1, 1)
-        down, across = (ENDLESS_BLOCK if size == WHOLE_AXIS else size for size in scaling.block)
+        down, across = (_ENDLESS_BLOCK if size == WHOLE_AXIS else size for size in scaling.block)
         return native.Scales(
             scale=arrays.scale and matrix(arrays.scale),
             zero=arrays.zero and matrix(arrays.zero),
@@ -56,8 +56,8 @@ def bind_scales(descriptor: GemmDescriptor, scales: tuple[Scales, Scales]) -> Bo
     """Join a call's strides to the descriptor's scalings."""
     a, b = descriptor.a_scaling, descriptor.b_scaling
     return (
-        a and OperandScales(a, scales[0], descriptor.a_format),
-        b and OperandScales(b.mT, scales[1].mT, descriptor.b_format),
+        OperandScales(a, scales[0], descriptor.a_format) if a else None,
+        OperandScales(b.mT, scales[1].mT, descriptor.b_format) if b else None,
     )
 
 

@@ -13,7 +13,8 @@ from anygemm.contract.program import Geometry
 from anygemm.contract.scaling import NO_SCALES, Scales
 from anygemm.contract.search import SearchDescriptor, SearchPointers, SearchProgram, SearchRunner, search_sku
 from anygemm.cpu.kernels import native
-from anygemm.cpu.nest import CACHE_LINE, NestRoute, most_streamed_rows
+from anygemm.cpu.nest import CACHE_LINE, NestRoute
+from anygemm.cpu.reading import most_streamed_rows
 from anygemm.cpu.route import COLUMN, COLUMNS, FIELDS, ROW, ROWS, Pieces, changed, cut, round_up
 from anygemm.cpu.scales import bind_scales
 from anygemm.cpu.search.counts import row_counter
@@ -35,8 +36,6 @@ def select(descriptor: SearchDescriptor, preference: Preference) -> SearchProgra
     """The program for a search on the current instruction set. It runs nothing."""
     check_preference(preference)
     descriptor.check_fusable()
-    if descriptor.product.sum_format.family == "complex":
-        raise Unsupported("the scores are complex, so they have no order; use real operands")
     if descriptor.product.n > _MOST_ROWS:
         raise Unsupported(f"the database has {descriptor.product.n:,} rows; the fused search stops at {_MOST_ROWS:,}")
     return CpuSearch(descriptor, get_instruction_set(), preference.batch_invariant)
