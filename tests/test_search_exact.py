@@ -134,7 +134,7 @@ def scaled_values(rng, format, rows, length, block, device, has_zero=False):
 @pytest.mark.parametrize(("device", "pipeline"), PLACES[:2])
 def test_dot_with_scales(rng, device, pipeline, queries_scheme, rows_scheme):
     b, database = scaled_values(rng, rows_scheme[0], 1301, 256, rows_scheme[1], device, rows_scheme[2])
-    for m, k in [(45, 10), (1, 1100)]:
+    for m, k in [(45, 10), (45, 1100), (1, 1100)]:
         a, queries = scaled_values(rng, queries_scheme[0], m, 256, queries_scheme[1], device)
         for _ in range(2):
             assert_best(ag.topk(queries, database, k, metric="dot"), (a @ b.T).astype(np.float32), k, "dot")
@@ -168,10 +168,10 @@ def test_the_slower_path(rng, device, monkeypatch):
     for metric in BIT_METRICS:
         operands = as_bits(rng, queries, device), as_bits(rng, database, device)
         scores = bit_scores(queries, database, metric)
-        for k in (1025, 3000):
-            assert_best(ag.topk(*operands, k, metric=metric), scores, k, metric)
+        for m, k in [(70, 1025), (70, 3000), (3, 1100)]:
+            assert_best(ag.topk(operands[0][:m], operands[1], k, metric=metric), scores[:m], k, metric)
     for dtype, wide, limit in [(np.int32, np.int64, 2**28), (np.float64, np.float64, 2**20)]:
-        a, b = (rng.integers(-limit, limit, (rows, 9)).astype(dtype) for rows in (5, 2500))
+        a, b = (rng.integers(-limit, limit, (rows, 9)).astype(dtype) for rows in (70, 2500))
         found = ag.topk(placed(a, device), placed(b, device), 10, metric="dot")
         assert_best(found, a.astype(wide) @ b.astype(wide).T, 10, "dot")
 

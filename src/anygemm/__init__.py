@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from anygemm.files import load, save
     from anygemm.quantization import quantize
     from anygemm.search import Index, topk
-    from anygemm.search import Index, topk
 
 __version__ = "0.1.0"
 
@@ -51,7 +50,6 @@ __all__ = [
     "GemmArgs",
     "GemmDescriptor",
     "GemmPlan",
-    "Index",
     "Index",
     "InputLoadFlow",
     "InvalidProblem",
@@ -78,7 +76,6 @@ __all__ = [
     "save",
     "set_instruction_set",
     "set_num_threads",
-    "topk",
     "topk",
     "view",
 ]

@@ -28,10 +28,9 @@ def best_columns(scores: Array, k: int, metric: Metric) -> Array:
     """The columns of the best `k` scores of each row, in order."""
     keys = rank_keys(scores, metric)
     last = np.partition(keys, k - 1, axis=1)[:, k - 1 : k]
-    better, tied = keys < last, keys == last
-    room = k - np.count_nonzero(better, axis=1, keepdims=True)
-    columns = np.nonzero(better | (tied & (np.cumsum(tied, axis=1, dtype=np.int32) <= room)))[1].reshape(-1, k)
-    return np.take_along_axis(columns, np.argsort(np.take_along_axis(keys, columns, 1), kind="stable"), 1)
+    rows, columns = np.divmod(np.flatnonzero(keys <= last), keys.shape[1])
+    order = np.lexsort((keys[rows, columns], rows))  # It is stable, and the columns were in order.
+    return np.asarray(columns[order[np.searchsorted(rows, np.arange(len(keys)))[:, None] + np.arange(k)]])
 
 
 def keep_best(scores: Array, indices: Array, k: int, metric: Metric) -> tuple[Array, Array]:

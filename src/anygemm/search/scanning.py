@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anygemm.arrays.library import HOST, Buffer
-from anygemm.contract.search import MergeDescriptor, Metric, SearchPointers
+from anygemm.contract.search import MOST_FUSED_K, MergeDescriptor, Metric, SearchPointers
 from anygemm.formats import codec
 from anygemm.formats.table import Format
 from anygemm.search import chunks, unfused
@@ -18,6 +18,7 @@ from anygemm.search.ranking import Array, rank_keys
 from anygemm.search.site import Site, host_buffer
 
 FIRST_CAPACITY = 1 << 18
+_LEAST_QUERIES_TO_SORT = 16  # With fewer, the host selects from a run of rows in less time than its launches take.
 
 
 class Part(NamedTuple):
@@ -44,7 +45,7 @@ def find_best(site: Site, queries: Buffer, parts: Sequence[Part], request: Reque
         plan = plan_search(queries, site.bring(rows, request.metric != "dot"), request._replace(k=1), site.device)
         return _new_best(site, plan, k)
     found = (
-        _search_chunk(site, queries, chunk, request._replace(k=min(k, row_count(chunk.rows))))
+        _search_chunk(site, queries, chunk, _at_most(request, chunk.rows))
         for chunk in _chunks(site, queries, parts, request)
     )
     return merge_all(site, found, k, request.metric)
@@ -103,8 +104,11 @@ def _chunks(site: Site, queries: Buffer, parts: Sequence[Part], request: Request
             continue
         size = total if takes_one_run(queries, part, request, site.device) else chunk_rows(part.rows)
         for start, rows in chunks_of(part.rows, size):
-            counts = part.counts and take_rows(part.counts, start, start + row_count(rows))
-            yield Part(site.bring(rows, request.metric != "dot"), part.base + start, counts)
+            yield _within(part, start, site.bring(rows, request.metric != "dot"))
+
+
+def _within(part: Part, start: int, rows: Buffer) -> Part:
+    return Part(rows, part.base + start, part.counts and take_rows(part.counts, start, start + row_count(rows)))
 
 
 def _new_best(site: Site, plan: Plan, k: int) -> Best:
@@ -116,11 +120,24 @@ def _search_chunk(site: Site, queries: Buffer, chunk: Part, request: Request) ->
     assert request.k is not None
     plan = plan_search(queries, chunk.rows, request, site.device, chunk.counts is not None)
     if plan.program is None:
+        if pieces := _sortable_pieces(site, queries, chunk, request):
+            ranked = (_search_chunk(site, queries, each, _at_most(request, each.rows)) for each in pieces)
+            return merge_all(site, ranked, request.k, request.metric)
         found = unfused.best_rows(site, queries, chunk.rows, chunk.base, plan.descriptor)
         return Best(*(site.bring(host_buffer(each)) for each in found))
     best = _new_best(site, plan, request.k)
     _run(site, plan, queries, chunk, best)
     return best
+
+
+def _sortable_pieces(site: Site, queries: Buffer, chunk: Part, request: Request) -> list[Part]:
+    """For a large `k` on a GPU, runs of rows so short that the fused search can rank them whole; else none."""
+    if site.device == HOST or row_count(queries) < _LEAST_QUERIES_TO_SORT or (request.k or 0) <= MOST_FUSED_K:
+        return []
+    pieces = [_within(chunk, start, rows) for start, rows in chunks_of(chunk.rows, MOST_FUSED_K)]
+    first = pieces[0].rows
+    plan = plan_search(queries, first, _at_most(request, first), site.device, chunk.counts is not None)
+    return pieces if plan.program else []
 
 
 def _matches(

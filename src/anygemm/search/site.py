@@ -20,6 +20,8 @@ from anygemm.formats import codec
 from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
 
+_BIT_REVERSALS = np.packbits(np.unpackbits(np.arange(256, dtype=np.uint8)), bitorder="little")
+
 
 class DriverMemory(Library):
     """GPU memory that no array library owns. Freeing it waits for the GPU, so it needs no place in a stream."""
@@ -96,6 +98,9 @@ class Site(NamedTuple):
 
             with self.working(source, destination) as (stream, _):
                 cuda.convert(origin, source.pointer, target, destination.pointer, self.device, stream)
+        elif origin.bitorder != target.bitorder and _is_byte_rows(origin) and _is_byte_rows(target):
+            reversed_bytes = _BIT_REVERSALS[codec.slots_at(origin, source.pointer)]  # Far faster than unpacking.
+            codec.slots_at(target, destination.pointer)[...] = reversed_bytes
         elif target.format.is_packed or target.format is not origin.format:
             codec.write(codec.read(origin, source.pointer), target, destination.pointer)
         else:
@@ -134,10 +139,14 @@ def index_format(library: Library) -> Format:
     return Format.int32 if library.name == "jax" and not sys.modules["jax"].config.jax_enable_x64 else Format.int64
 
 
+def _is_byte_rows(storage: Storage) -> bool:
+    return storage.packed_axis == -1 and storage.slot_bytes == 1
+
+
 def _as_plain_codes(origin: Storage, target: Storage) -> tuple[Storage, Storage]:
     """Both as unsigned integers where that moves the same bits: conversion is slower, and saturates infinity."""
     format = origin.format
-    if all((each.packed_axis, each.slot_bytes, each.bitorder) == (-1, 1, "little") for each in (origin, target)):
+    if _is_byte_rows(origin) and _is_byte_rows(target) and origin.bitorder == target.bitorder:
         origin, target = (Storage(Format.uint8, each.slots, each.strides, 1) for each in (origin, target))
         return origin, target
     if format is not target.format or format.is_packed or format.family == "complex":

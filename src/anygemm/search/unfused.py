@@ -14,7 +14,7 @@ from anygemm.formats.table import Format
 from anygemm.planning import plan_arrays
 from anygemm.search.chunks import chunks_of, row_count
 from anygemm.search.programs import product_of, row_counter, scale_pointers
-from anygemm.search.ranking import Array, keep_best
+from anygemm.search.ranking import Array, best_columns, keep_best
 from anygemm.search.site import Site
 
 BLOCK_SCORES = 1 << 22
@@ -28,7 +28,8 @@ def best_rows(site: Site, queries: Buffer, rows: Buffer, base: int, search: Sear
     scores, indices = (np.empty(shape, codec.code_dtype(each)) for each in (search.score_format, search.index_format))
     for first, start, block in _score_blocks(site, queries, rows, search):
         these, kept = slice(first, first + len(block)), min(start, search.k)
-        numbers = np.broadcast_to(np.arange(base + start, base + start + block.shape[1]), block.shape)
+        columns = best_columns(block, min(search.k, block.shape[1]), search.metric)
+        block, numbers = np.take_along_axis(block, columns, 1), columns + (base + start)
         # Earlier rows come first, so that they win ties.
         both = np.hstack((scores[these, :kept], block)), np.hstack((indices[these, :kept], numbers))
         kept = min(kept + block.shape[1], search.k)
