@@ -218,21 +218,25 @@ private:
 
     // `k` starts a group, unless one group covers all of K.
     void multiply_scaled(Block block, const Scales& from, Index column, Index k) const {
-        constexpr Index most_groups = gather_bytes / (2 * scaled_columns * sizeof(float));
-        float scales[scaled_columns][most_groups], zeros[scaled_columns][most_groups], global_scale = 1;
+        float scales[gather_bytes / 2 / sizeof(float)], zeros[std::size(scales)], global_scale = 1;
         const Index columns = block.columns, first_group = k / from.across.size;
         const Index groups = divide_up(block.depth, from.across.size);
-        block.scales = scales[0], block.zeros = zeros[0], block.scales_stride = most_groups;
+        block.scales = scales, block.zeros = zeros, block.scales_stride = groups;
         block.group = std::min(from.across.size, block.depth);
         if (from.global_scale) read_row(*from.global_scale, 0, 0, 1, &global_scale);
 
+        const auto read = [&](const Matrix& numbers, Index line, float* to) {
+            if (from.down.size == 1 && numbers.row_stride == groups * numbers.column_stride)  // The lines are one run.
+                return read_row(numbers, line, first_group, block.columns * groups, to);
+            for (Index j = 0; j < block.columns; ++j)
+                read_row(numbers, (line + j) / from.down.size, first_group, groups, to + j * groups);
+        };
         for (Index first = 0; first < columns; first += scaled_columns) {
             block.columns = std::min(scaled_columns, columns - first);
-            for (Index j = 0; j < block.columns; ++j) {
-                const Index row = (column + first + j) / from.down.size;
-                read_row(*from.scale, row, first_group, groups, scales[j]);
-                if (from.zero) read_row(*from.zero, row, first_group, groups, zeros[j]);
-                for (Index group = 0; from.global_scale && group < groups; ++group) scales[j][group] *= global_scale;
+            read(*from.scale, column + first, scales);
+            if (from.zero) read(*from.zero, column + first, zeros);
+            if (from.global_scale) {
+                for (Index i = 0; i < block.columns * groups; ++i) scales[i] *= global_scale;
             }
             kernel_.multiply(block);
             block.b += scaled_columns * block.b_stride, block.sums = static_cast<float*>(block.sums) + scaled_columns;
