@@ -102,7 +102,7 @@ def test_gradients_reach_the_input_and_the_bias(kind, rows, device):
     model, values = make(kind, device)
     model.requires_grad_()
     x, upstream = torch.randn(*rows, INPUTS, device=device, requires_grad=True), torch.randn(*rows, OUTPUTS).to(device)
-    model(x).backward(upstream)
+    model(x).mul_(1).backward(upstream)  # Adapters add to the result in place.
     torch.testing.assert_close(x.grad, upstream @ values)
     torch.testing.assert_close(model[0].bias.grad, upstream.reshape(-1, OUTPUTS).sum(0))
 

@@ -67,14 +67,15 @@ class Linear(nn.Linear):
             x = x if x.dtype is torch.float64 else x.to(torch.get_autocast_dtype(x.device.type))
         if buffers["weight_order"] is not None:
             x = x.index_select(-1, buffers["weight_order"])
-        needs_gradient = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
-        if needs_gradient or torch.compiler.is_compiling() or x.is_meta or torch.jit.is_tracing():
+        if torch.compiler.is_compiling() or x.is_meta or torch.jit.is_tracing():
             return operators.linear(x, bias, self.activations, self._layout, *self._held().arrays)
         codes, operand, block = self._bound
         if codes is not buffers["weight_codes"]:
             operand = operand_of(self._layout, self._held().arrays).T
             block = operators.activation_block(self.activations, self._layout)
             self._bound = (buffers["weight_codes"], operand, block)
+        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+            return operators.DifferentiableProduct.apply(x, bias, operand, self._activations, block)
         return operators.product(x, operand, bias, self._activations, block)
 
     def extra_repr(self) -> str:

@@ -1,6 +1,6 @@
 """The layer's product and its weight's values as PyTorch operators, which autograd and `torch.compile` can follow."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,19 @@ def product(x: Any, transposed: Prepared, bias: Any, activations: str | None, bl
     """`x @ transposed + bias`, in the type of `x`."""
     left = x if activations is None else quantize(x, activations, block=block)
     return matmul(left, transposed, bias=bias, out_format=x.dtype)
+
+
+class DifferentiableProduct(torch.autograd.Function):
+    """`product` for eager autograd, where the operator below costs ten times the host time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, bias: Any, transposed: Prepared, *activations: Any) -> Any:
+        ctx.transposed = transposed
+        return product(x, transposed, bias, *activations)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+        return _gradients(ctx, gradient, lambda: dequantize(ctx.transposed.T, gradient.dtype))
 
 
 @torch.library.custom_op(
@@ -60,10 +73,14 @@ def _keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+    return _gradients(ctx, gradient, lambda: values(gradient.dtype, ctx.layout, *ctx.saved_tensors))
+
+
+def _gradients(ctx: Any, gradient: Any, weight: Callable[[], Any]) -> tuple[Any, ...]:
     """The rounding of activations counts as the identity, since its true gradient is zero."""
     for_x, for_bias, *others = ctx.needs_input_grad
     return (
-        gradient @ values(gradient.dtype, ctx.layout, *ctx.saved_tensors) if for_x else None,
+        gradient @ weight() if for_x else None,
         gradient.sum_to_size(gradient.shape[-1]) if for_bias else None,
         *(None for _ in others),
     )
