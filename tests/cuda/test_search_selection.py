@@ -41,6 +41,7 @@ def sources(program):
         ("sm_90", 200, "dot", 10, {"format": "e4m3", "b_scaling": COLUMN_SCALES}, "QGMMA"),
         ("sm_80", 4096, "tanimoto", 100, {}, "BMMA"),
         ("sm_80", 30, "dot", 10, {"format": "float32"}, "FFMA"),
+        ("sm_120", 2000, "hamming", 10, {"length": 2048}, "MMA"),
         ("sm_120", 1, "hamming", 10, {}, "MMA"),
         ("sm_120", 200, "dot", None, {"format": "bfloat16"}, "HMMA"),
     ],
@@ -66,7 +67,7 @@ def test_scratch_is_bounded(m, n, k):
 
 
 def test_no_kernel_is_recompiled_for_other_sizes():
-    assert sources(select("sm_90", 1000, 5000, "hamming", 3)) == sources(select("sm_90", 9000, 10**7, "hamming", 500))
+    assert sources(select("sm_90", 2000, 5000, "hamming", 3)) == sources(select("sm_90", 9000, 10**7, "hamming", 500))
 
 
 def test_few_queries_read_the_database_once():

@@ -40,37 +40,42 @@ INLINE Key key_at_place(const Key* keys, int count, int place) {
   return prefix;
 }
 
-INLINE void report_in_order(const Search& search, int query, const Key* keys, int count, Key last) {
+extern "C" __global__ void __launch_bounds__(THREADS, 5) KERNEL_NAME(const __grid_constant__ Search search) {
   __shared__ Key best[MOST_K];
   __shared__ int gathered;
-  const int k = search.k;
-  if (threadIdx.x == 0) gathered = 0;
-  __syncthreads();
-  for (int i = threadIdx.x; i < count; i += THREADS)
-    if (const Key key = keys[i]; key <= last) best[atomicAdd(&gathered, 1)] = key;
-  __syncthreads();
-  for (int i = threadIdx.x; i < k; i += THREADS) {
-    const Key key = best[i];
-    int place = 0;
-    _Pragma("unroll 8") for (int other = 0; other < k; ++other) place += best[other] < key;
-    search.report((search.first_query + query) * k + place, key);
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Search search) {
   const int query = blockIdx.x, k = search.k;
+  const bool is_sample = search.row_step > 1;
   Key* list = search.list(query);
+  if (threadIdx.x == 0) gathered = 0;
   await_earlier_kernels();
 
+  // Gather the best k, or all where there are few.
   const u32 found = search.counts[query];
   const bool spilled = found > search.capacity;
   const Key* keys = spilled ? list : list + k;
   const int count = spilled ? k + search.capacity : found;
-  const Key last = key_at_place(keys, count, k);
-  if (search.row_step == 1) return report_in_order(search, query, keys, count, last);
+  const bool is_few = count <= THREADS;
+  const Key last = is_few ? NO_KEY - 1 : key_at_place(keys, count, k);
+  if (is_few || !is_sample) {
+    __syncthreads();
+    for (int i = threadIdx.x; i < count; i += THREADS)
+      if (const Key key = keys[i]; key <= last) best[atomicAdd(&gathered, 1)] = key;
+    __syncthreads();
+  } else if (threadIdx.x == 0) {
+    search.limits[query] = last + 1;
+  }
 
-  // The next scan visits this one's rows again, so it starts with empty lists.
-  if (threadIdx.x == 0) search.limits[query] = last + 1, search.counts[query] = 0;
+  // A key's place is the number of better ones.
+  for (int i = threadIdx.x, size = gathered; i < size; i += THREADS) {
+    const Key key = best[i];
+    int place = 0;
+    _Pragma("unroll 8") for (int other = 0; other < size; ++other) place += best[other] < key;
+    if (!is_sample && place < k) search.report((search.first_query + query) * k + place, key);
+    if (is_sample && place == k - 1) search.limits[query] = key + 1;
+  }
+
+  // The next scan visits this one's rows again, so it starts with an empty list.
+  if (threadIdx.x == 0) search.counts[query] = 0;
   if (spilled)
     for (int i = threadIdx.x; i < k; i += THREADS) list[i] = NO_KEY;
 }

@@ -193,12 +193,12 @@ template <class Order = Schedule, class Compute> INLINE void run_block(const Ope
   await_earlier_kernels();
 
   if (Roles::is_load_plane(plane)) {
-    if constexpr (TRADES_REGISTERS) shrink_registers<40>();
+    if constexpr (TRADES_REGISTERS) shrink_registers<COMPUTE_PLANES == 8 ? 40 : 32>();
     if constexpr (Loader<Flow::LOAD_ONLY, Order>::HAS_WORK)
       if (is_leader)
         for (Loader<Flow::LOAD_ONLY, Order> loader(operands); loader.load_step();) {}
   } else {
-    if constexpr (TRADES_REGISTERS) grow_registers<232>();
+    if constexpr (TRADES_REGISTERS) grow_registers<COMPUTE_PLANES == 8 ? 232 : 160>();
     compute(Roles::compute_index(plane));
   }
 

@@ -79,8 +79,8 @@ class CudaSearchProgram:
         d, k, task = self.descriptor.product, self.descriptor.k, self.kernel.task
         if k is None:
             return Sampling((1,), self.descriptor.capacity)
-        # Testing 16 x 8 sums takes about as long as one 1-bit product of 1,024 bits.
-        cycles = max(block / 128 * (task.k_bytes / 32 * task.route.instruction.cycles + 4), task.k_bytes / MEMORY_RATE)
+        # Testing 16 x 8 sums takes about six cycles.
+        cycles = max(block / 128 * (task.k_bytes / 32 * task.route.instruction.cycles + 6), task.k_bytes / MEMORY_RATE)
         time = cycles * d.n / self._target.multiprocessors / _CYCLES_PER_MICROSECOND
         return choose_sampling(block, d.n, k, time, min(_LIST_BYTES // (8 * block) - k, _MOST_CAPACITY))
 

@@ -18,11 +18,20 @@ from anygemm.cuda.target import Target
 from anygemm.cuda.task import Task
 from anygemm.errors import Unsupported
 
+_PIPELINES = {"wgmma": wgmma, "mma_sync": mma_sync}
 _MOST_ROWS = 2**31 - 2**16  # Kernels count rows in 32 bits, and run a tile past the edge.
 _MOST_BITS = {"hamming": 2**30 - 1, "tanimoto": 2**24 - 1}  # See `search_metrics.cuh`.
 # A block's tile and one plane's rectangle of it, the fastest first.
 _MMA_SYNC_TILES = ((128, 128, 32, 128), (64, 128, 32, 64), (64, 64, 16, 64), (16, 128, 16, 32))
 _MMA_SYNC_SPARE_REGISTERS = 104  # For addresses and the epilogue.
+
+
+class _WgmmaScan(wgmma.WgmmaKernel):
+    """A scan may have three warpgroups."""
+
+    @property
+    def trades_registers(self) -> bool:
+        return self.compute_planes >= 8
 
 
 def select(descriptor: SearchDescriptor, target: Target, preference: Preference) -> CudaSearchProgram:
@@ -33,7 +42,7 @@ def select(descriptor: SearchDescriptor, target: Target, preference: Preference)
         raise Unsupported(f"there are {m:,} queries and {n:,} rows; on a GPU each stops at {_MOST_ROWS:,}")
     if k > _MOST_BITS.get(descriptor.metric, k):
         raise Unsupported(f"rows have {k:,} bits; fused {descriptor.metric} stops at {_MOST_BITS[descriptor.metric]:,}")
-    if preference.pipeline not in (None, "wgmma", "mma_sync"):
+    if preference.pipeline not in (None, *_PIPELINES):
         raise Unsupported(f"pipeline is {preference.pipeline!r}; a search runs on 'wgmma' or 'mma_sync'")
     if preference.partition or preference.load_flows:
         raise Unsupported("a search fixes its own warp roles, so it takes no partition or load_flows")
@@ -82,7 +91,7 @@ def _kernel(
 ) -> TiledKernel:
     product = _product(descriptor)
     a_scales, b_scales = scale_splits(product)
-    units: tuple[str, ...] = wgmma.UNITS if pipeline == "wgmma" else mma_sync.UNITS
+    units = _PIPELINES[pipeline].UNITS
     # Block scales always go into a copy: the rows of a sample's tile do not share theirs.
     route = find_route(product, target.capability, units, (a_scales.block, b_scales.block))
     if route is None:
@@ -97,16 +106,19 @@ def _kernel(
 def _wgmma_kernel(task: Task, rows: int) -> TiledKernel:
     wgmma.check_tma_reach(task)
     tile_m, tile_n = 128 if rows > 64 else 64, 128 if task.promotes else 256
+    steps = ceil_div(task.k_bytes, STEP_BYTES)
+    if steps == 1 and rows > 1024 and not task.promotes:
+        tile_m = tile_n = 192  # The epilogue is most of the work, and a third warpgroup hides more of its waits.
     room = task.target.shared_bytes - wgmma.BARRIER_BYTES - tile_m * 128  # One slab a plane, for the column terms.
-    return wgmma.WgmmaKernel(
+    return _WgmmaScan(
         task=task,
         roles=Roles.preferred(task.preference, PlaneFlowPartition.load_only_first(4), by_default=True),
         tile_m=tile_m,
         tile_n=tile_n,
         stages=room // ((tile_m + tile_n) * STEP_BYTES),
-        cluster=2 if rows > tile_m else 1,
+        cluster=2 if rows > tile_m and steps > 1 else 1,
         splits=1,
-        split_steps=ceil_div(task.k_bytes, STEP_BYTES),
+        split_steps=steps,
     )
 
 
@@ -114,9 +126,11 @@ def _mma_sync_kernels(task: Task, rows: int) -> Iterator[TiledKernel]:
     steps = ceil_div(task.k_bytes, STEP_BYTES)
     stages = min(steps + 1, 3)
     on_tensor_cores = task.route.instruction.unit == "mma.sync"
+    is_lean = steps == 1 and task.target.capability < 100  # Otherwise the largest tile spills.
     for tile_m, tile_n, plane_m, plane_n in _MMA_SYNC_TILES:
         sums = plane_m * plane_n // 32 * task.route.accumulator.bits // 32
-        registers = _MMA_SYNC_SPARE_REGISTERS + sums + (16 if on_tensor_cores and not task.promotes else 64)
+        fragments = 64 if task.promotes or not on_tensor_cores else 16 if is_lean else 40
+        registers = _MMA_SYNC_SPARE_REGISTERS + sums + fragments
         if tile_m < max(4 * rows, STRIP_ROWS + 1) and registers <= 256:
             # The stages do not fill across tiles, so other blocks must hide the wait. The driver keeps 1 KiB for each.
             by_memory = (task.target.shared_bytes + 1024) // (stages * (tile_m + tile_n) * STEP_BYTES + 1024)
