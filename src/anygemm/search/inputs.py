@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import numbers
 from typing import Any, NamedTuple, get_args
 
 from anygemm.arrays.library import Buffer
@@ -39,9 +39,9 @@ def read_metric(metric: Any) -> Metric:
 
 def read_count(value: Any, name: str) -> int:
     """A number of rows to find."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0) != 0 or value < 1:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise InvalidProblem(f"{name} is {value!r}; use a whole number, 1 or more")
-    return operator.index(value)
+    return int(value)
 
 
 def check_enough_rows(k: int, rows: int) -> None:
