@@ -197,6 +197,7 @@ class Nest:
         strip_columns: int,
         depth_block: int,
         task_columns: int,
+        keeps_b: bool,
         tasks_per_thread: int,
         pieces_per_round: int,
     ) -> None: ...

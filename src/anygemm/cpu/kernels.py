@@ -30,15 +30,12 @@ def kernel_sets() -> dict[str, dict[str, native.Kernel]]:
 
 
 def find_kernel(instruction_set: str, *names: str, group: int = 0) -> Found:
-    """The first of these kernels in the best set that has any, from `instruction_set` down.
-
-    Its `b_group` divides `group`.
-    """
+    """The first of these kernels whose `b_group` divides `group`, in the best set from `instruction_set` down."""
     sets = list(kernel_sets().items())
     start = list(kernel_sets()).index(instruction_set)
     return next(
         Found(kernels[name], name, each)
-        for each, kernels in sets[start:]
         for name in names
+        for each, kernels in sets[start:]
         if name in kernels and group % kernels[name].b_group == 0
     )

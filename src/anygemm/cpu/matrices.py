@@ -17,7 +17,7 @@ from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
 
 _PACKINGS = {None: native.Packing.none, -1: native.Packing.along_rows, -2: native.Packing.along_columns}
-_UNCACHED_RESULT_BYTES = 32 << 20
+UNCACHED_RESULT_BYTES = 32 << 20
 _SIGNS = np.array([-1, 1], np.int8)
 
 _tables: dict[tuple[Format, str], NDArray[Any]] = {}  # Never emptied: native matrices hold their addresses.
@@ -54,6 +54,7 @@ def epilogue(
     geometry: Geometry,
     *,
     transposed: bool = False,
+    uncached_bytes: int = UNCACHED_RESULT_BYTES,
     scales: Sequence[native.Scales | None] = (None, None),
 ) -> native.Epilogue:
     """The descriptor's steps over these arrays, or over their transposes. `scales` multiply the sums first."""
@@ -71,7 +72,7 @@ def epilogue(
         bias=None if bias is None else matrix(turned(bias)),
         has_alpha=descriptor.epilogue.alpha,
         activation=native.Activation[descriptor.epilogue.activation or "none"],
-        bypass_cache=math.prod(result_shape) * out.slot_bytes >= _UNCACHED_RESULT_BYTES,
+        bypass_cache=math.prod(result_shape) * out.slot_bytes >= uncached_bytes,
         a_scales=scales[0],
         b_scales=scales[1],
     )

@@ -27,6 +27,7 @@ _CYCLES_PER_THREAD = 40_000  # Less work than this does not repay a thread.
 _EXACT_DEPTH = 1 << 15  # So many products of two bytes fit int32.
 _NIBBLE_ROUND = 63  # The table kernel for bits unpacks its counts after so many nibbles.
 _SHORT_LINE_BYTES = 512
+_ROWS_AGAINST_KEPT_B = 64
 _TASKS_PER_THREAD = 4
 
 _TRANSPOSED_FIELDS = [1, 0, 2, 3, 4, COLUMN, COLUMNS, ROW, ROWS, *range(COLUMNS + 1, FIELDS)]
@@ -35,13 +36,19 @@ NestRunner = Callable[[Pointers, complex, complex, native.Search | None], None]
 
 
 class _Caches(NamedTuple):
-    """The bytes of b that a kernel keeps in the first-level cache, and of a in the second."""
+    """The bytes of b in one call of a kernel, and of the operand that stays in the second-level cache.
+
+    That operand is a unless `keeps_b`. A result of `uncached` bytes or more is written past the cache.
+    """
 
     first: int
     second: int
+    keeps_b: bool = False
+    uncached: int = matrices.UNCACHED_RESULT_BYTES
 
 
-_CACHES = {"amx": _Caches(32 << 10, 512 << 10), "avx512": _Caches(24 << 10, 512 << 10)}
+# AMX outruns the memory system. Keeping b lets it write long runs of each row of the result.
+_CACHES = {"amx": _Caches(64 << 10, 512 << 10, True, 8 << 20), "avx512": _Caches(24 << 10, 512 << 10)}
 _OTHER_CACHES = _Caches(16 << 10, 1 << 20)  # These kernels are slow enough to read a from the third level.
 
 
@@ -77,6 +84,7 @@ class NestRoute:
         else:
             self._reading = Reading(find_kernel(instruction_set, f"tile {product_name(problem)}"))
         self._kernel = kernel = self._reading.found.kernel
+        self._caches = _CACHES.get(self._reading.found.instruction_set, _OTHER_CACHES)
         self._arithmetic = arithmetic(problem, kernel)
         self._sum = native.Number[self._arithmetic.accumulator]
         self._depth = round_up(-(-problem.k // native.elements_in(kernel.number)), kernel.depth_step)
@@ -152,9 +160,12 @@ class NestRoute:
         return together, a, b._replace(copies=b.copies * (together if b_count > 1 else 1))
 
     def _tile_blocks(self) -> tuple[int, int, int]:
-        kernel, caches = self._kernel, _CACHES.get(self._reading.found.instruction_set, _OTHER_CACHES)
+        kernel, caches = self._kernel, self._caches
         # With short lines, storing the result dominates, and long rows store fastest.
-        most_rows = 32 if self._line_bytes <= _SHORT_LINE_BYTES else max(caches.second // self._line_bytes, 48)
+        if self._line_bytes <= _SHORT_LINE_BYTES:
+            most_rows = 32
+        else:
+            most_rows = _ROWS_AGAINST_KEPT_B if caches.keeps_b else max(caches.second // self._line_bytes, 48)
         rows = even_part(self.piece_rows, min(most_rows, self._most_sums // _COLUMN_STEP), kernel.rows)
         most_depth = caches.first // (kernel.columns * native.size_of(kernel.number))
         if kernel.number is native.Number.nibbles:
@@ -207,11 +218,19 @@ class NestRoute:
             )
         )
         task_columns = _TASK_BYTE_PRODUCTS // (self._block_rows * max(self._line_bytes, CACHE_LINE))
+        if self._caches.keeps_b:
+            task_columns = min(task_columns, self._caches.second // max(self._line_bytes, 1))
         return native.Nest(
             kernel=self._kernel,
             a=a_operand,
             b=b_operand,
-            epilogue=matrices.epilogue(self._descriptor, geometry, transposed=self._transposed, scales=late),
+            epilogue=matrices.epilogue(
+                self._descriptor,
+                geometry,
+                transposed=self._transposed,
+                scales=late,
+                uncached_bytes=self._caches.uncached,
+            ),
             k=self._problem.k,
             access=reading.access,
             across=reading.across,
@@ -223,7 +242,8 @@ class NestRoute:
             block_rows=self._block_rows,
             strip_columns=self._strip_columns,
             depth_block=self._depth_block,
-            task_columns=round_up(task_columns + 1, _COLUMN_STEP),
+            task_columns=round_up(max(task_columns, 1), _COLUMN_STEP),
+            keeps_b=self._caches.keeps_b and self._problem.m > self._block_rows,
             tasks_per_thread=1
             if reading.across
             else _TASKS_PER_THREAD,  # Long runs of each row of b matter more than balance.

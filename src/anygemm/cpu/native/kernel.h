@@ -24,7 +24,7 @@ struct Block {
     Index sums_stride;  // In sums.
     Index depth;        // In the kernel's numbers.
     bool accumulate;
-    const Byte* upcoming;      // Tile kernels: an eighth of the next panel of b, to prefetch. It may be out of bounds.
+    const Byte* upcoming;      // Tile kernels: what to prefetch, an eighth as long as b. It may be out of bounds.
     Index rows, columns;       // Streaming kernels: the size of the block,
     Index a_stride, b_stride;  // and the bytes between lines.
     // Scaled kernels: each line of b has one scale, and one zero point, for each `group` of its elements.

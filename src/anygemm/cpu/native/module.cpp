@@ -254,10 +254,10 @@ void bind_nest(nb::module_& module) {
              "position"_a, "flip"_a, "sum_factor"_a, "offset"_a, "slots"_a, "slot_bytes"_a, "panel_bytes"_a);
     nb::class_<Nest>(module, "Nest")
         .def(nb::init<Kernel, Operand, Operand, Epilogue, Index, Access, bool, Number, Number, bool, std::int64_t,
-                      std::int64_t, Index, Index, Index, Index, Index, Index>(),
+                      std::int64_t, Index, Index, Index, Index, bool, Index, Index>(),
              nb::kw_only(), "kernel"_a, "a"_a, "b"_a, "epilogue"_a, "k"_a, "access"_a, "across"_a, "weights"_a, "sum"_a,
              "widens"_a, "scale"_a, "constant"_a, "block_rows"_a, "strip_columns"_a, "depth_block"_a, "task_columns"_a,
-             "tasks_per_thread"_a, "pieces_per_round"_a)
+             "keeps_b"_a, "tasks_per_thread"_a, "pieces_per_round"_a)
         .def(
             "run",
             [](const Nest& self, const nb::bytes& pieces, Address a, Address b, Address out, Address c, Address bias,

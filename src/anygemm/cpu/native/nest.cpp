@@ -121,7 +121,7 @@ public:
         const Index span =
             std::min(nest_.task_columns, round_up(divide_up(columns, divide_up(wanted, blocks)), column_step));
         const Index each = blocks * divide_up(columns, span);
-        // Tasks that run together share their columns of b, and write to different pages.
+        // Neighbouring tasks share their columns of b.
         return team.for_each((end - first) * each, [&](Index index) {
             const Index task = index % each;
             run_task(first + index / each, task % blocks * height, height, task / blocks * span, span);
@@ -174,13 +174,14 @@ private:
         const Byte* const b = b_.panels(strip.piece) + strip.column * line_bytes;
         Block block{};
         block.sums_stride = strip.stride;
+        block.upcoming = a + strip.rows * line_bytes;
         for (Index j = 0; j < strip.columns; j += width) {
             for (Index k = 0; k < depth_; k += nest_.depth_block) {
                 block.depth = std::min(nest_.depth_block, depth_ - k);
                 block.accumulate = k > 0 && !nest_.widens;
                 block.b = b + j * line_bytes + k * width * size_;
                 const Index b_bytes = block.depth * width * size_;
-                block.upcoming = block.b + b_bytes;
+                if (!nest_.keeps_b) block.upcoming = block.b + b_bytes;
                 for (Index i = 0; i < strip.rows; i += height, block.upcoming += b_bytes / 8) {
                     block.a = a + i * line_bytes + k * height * size_;
                     block.sums = strip.sums + (i * strip.stride + j) * sum_size_;

@@ -58,6 +58,7 @@ struct Nest {
     Index block_rows, strip_columns;  // The sums that a thread holds at once.
     Index depth_block;                // The numbers of K in one call of the kernel.
     Index task_columns;               // The most in one task.
+    bool keeps_b;  // A task's columns of b stay in the cache for the next task, so it is a that is prefetched.
     Index tasks_per_thread;
     Index pieces_per_round;
 

@@ -19,17 +19,45 @@ constexpr auto spin_time = 30us, yield_time = 500us;
 constexpr auto poll_interval = 50ms;
 constexpr std::size_t stack_bytes = 1 << 20;  // Tasks keep tiles on the stack, and some systems' default is small.
 
-struct Job {
-    void (*call)(const void*, Index);
-    const void* closure;
-    Index count;
-    std::atomic<Index> next{0};
+constexpr int most_ranges = 64;
 
-    bool run_one() {
-        const Index index = next++;
-        if (index < count) call(closure, index);
-        return index < count;
+// Each thread works through a range of tasks of its own, and then helps with the others' in turn. Neighbouring tasks
+// share data, which so stays in one core's cache.
+class Job {
+public:
+    Job(void (*call)(const void*, Index), const void* closure, Index count, int threads)
+        : call_(call), closure_(closure), range_count_(std::clamp(threads, 1, most_ranges)) {
+        for (int i = 0; i < range_count_; ++i) {
+            ranges_[i].next.store(count * i / range_count_, std::memory_order_relaxed);
+            ranges_[i].end = count * (i + 1) / range_count_;
+        }
     }
+
+    // Runs tasks until none is left, or until `should_stop` is true after one, which stops the other threads too.
+    template <class Condition>
+    bool work(int seat, const Condition& should_stop) {
+        for (int step = 0; step < range_count_; ++step) {
+            Range& range = ranges_[(seat + step) % range_count_];
+            for (Index index; range.next < range.end && (index = range.next++) < range.end;) {
+                call_(closure_, index);
+                if (!should_stop()) continue;
+                for (int i = 0; i < range_count_; ++i) ranges_[i].next = ranges_[i].end;
+                return false;
+            }
+        }
+        return true;
+    }
+
+private:
+    struct alignas(64) Range {
+        std::atomic<Index> next;
+        Index end;
+    };
+
+    void (*call_)(const void*, Index);
+    const void* closure_;
+    int range_count_;
+    Range ranges_[most_ranges];
 };
 
 template <class Condition>
@@ -107,9 +135,9 @@ private:
             seen = generation_;
             ++inside_;  // Before the job is read: `finish` withdraws it first and counts second.
             Job* const job = job_;
-            needed = !job || seats_-- > 0;
-            while (job && needed && job->run_one()) {
-            }
+            const int seat = job ? seats_-- : 0;
+            needed = !job || seat > 0;
+            if (seat > 0) job->work(seat, [] { return false; });
             if (--inside_ == 0 && caller_sleeps_) {
                 const std::lock_guard lock(mutex_);
                 done_.notify_one();
@@ -141,15 +169,13 @@ bool Team::should_stop() {
 }
 
 bool Team::run(Index count, void (*call)(const void*, Index), const void* closure) {
-    Job job{call, closure, count};
     Pool& workers = *pool;
     const int helpers = int(std::min<Index>(size_, count)) - 1;
+    Job job(call, closure, count, helpers + 1);
     const bool shared = helpers > 0 && workers.try_start(job, helpers);
-    bool stopped = false;
-    while (!stopped && job.run_one()) stopped = should_stop();
-    if (stopped) job.next = count;
+    const bool finished = job.work(0, [this] { return should_stop(); });
     if (shared) workers.finish();
-    return !stopped;
+    return finished;
 }
 
 }  // namespace anygemm
