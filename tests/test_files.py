@@ -92,7 +92,7 @@ def test_every_format_comes_back(path, format):
 
 @pytest.mark.parametrize("format", [format for format in ag.Format if format.dtype_name])
 def test_plain_arrays_keep_their_dtype(path, format):
-    array = np.random.default_rng(2).uniform(1, 3, (4, 7)).astype(format.dtype_name)
+    array = np.random.default_rng(2).uniform(0.1, 1.9, (4, 7)).astype(format.dtype_name)
     arrays = {"dense": array, "strided": array.T[::-2], "empty": array[:0]}
     if not format.is_packed:
         arrays["scalar"] = array[0, 0, ...]
