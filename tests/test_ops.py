@@ -188,8 +188,8 @@ def check_scan(name, x, format, layouts, device, axis, reverse):
     ("shape", "axis", "reverse", "layouts"),
     [
         ((1,), 0, False, ("row", "row")),
-        ((8192 * 33 + 5,), 0, False, ("row", "row")),
-        ((8192 * 33 + 5,), -1, True, ("row", "row")),
+        ((16384 * 33 + 5,), 0, False, ("row", "row")),
+        ((16384 * 33 + 5,), -1, True, ("row", "row")),
         ((3, 20001), 1, True, ("offset", "padded")),
         ((1000, 7), 1, False, ("row", "row")),
         ((37, 300), 1, True, ("padded", "strided")),
@@ -237,7 +237,7 @@ def test_cumprod_overflows_only_where_a_running_product_does(device):
 
 
 def test_a_long_float_scan_is_accurate_and_repeats_its_bits(device):
-    x = np.random.default_rng(8).random(8192 * 1024 + 9000, np.float32)  # Three levels of tiles.
+    x = np.random.default_rng(8).random(16384 * 1024 + 9000, np.float32)  # Three levels of tiles.
     there = on_device(x, device)
     first = ops.cumsum(there)
     np.testing.assert_allclose(host_values(first), np.cumsum(x, dtype=np.float64), rtol=1e-6)
@@ -309,13 +309,23 @@ def test_an_index_out_of_range_is_never_written(device, bad):
 # ---- All of them
 
 
+def test_scatter_add_counts_in_place_or_into_another_array(device):
+    index, counts, other = (on_device(np.array(each, np.int32), device) for each in ([2, 0, 2], [0] * 3, [9] * 3))
+    for out in (counts, other, counts, other):
+        ops.scatter_add(counts, index, 1, out=out)
+    assert (host_values(counts).tolist(), host_values(other).tolist()) == ([2, 0, 4], [3, 0, 6])
+
+
 def test_out_may_be_an_input_but_not_overlap_one(device):
     values = draw(np.random.default_rng(12), "int32", (70001,))
     x = on_device(values.copy(), device)
-    ops.bitwise_xor(x, 5, out=x)
+    for _ in range(3):
+        ops.bitwise_xor(x, 5, out=x)
     ops.cumsum(x, out=x)
     np.testing.assert_array_equal(host_values(x), np.cumsum(values ^ 5, dtype=np.int32))
-    for call in (lambda: ops.cumsum(x[1:], out=x[:-1]), lambda: ops.scatter_add(x, 0, x, out=x)):
+    for _ in range(2):  # The same signatures as in the overlapping call, which must still be refused.
+        ops.cumsum(x[:8], out=x[8:16])
+    for call in (lambda: ops.cumsum(x[:8], out=x[4:12]), lambda: ops.scatter_add(x, 0, x, out=x)):
         with pytest.raises(ag.InvalidProblem, match="out shares memory"):
             call()
 

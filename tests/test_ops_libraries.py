@@ -196,7 +196,7 @@ def test_the_example_routes_tokens_to_experts(device, capsys, monkeypatch):
 @pytest.mark.gpu
 def test_work_follows_the_current_stream_and_replays_from_a_graph():
     torch = cuda_torch()
-    x = torch.zeros(8192 * 33 + 5, dtype=torch.int32, device="cuda")
+    x = torch.zeros(16384 * 33 + 5, dtype=torch.int32, device="cuda")
     ramp, stream, graph = np.arange(1, len(x) + 1), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     ops.cumsum(ops.left_shift(x, 1))
     torch.cuda.synchronize()

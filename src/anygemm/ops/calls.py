@@ -15,7 +15,7 @@ from anygemm.arrays.numpy_arrays import NUMPY
 from anygemm.arrays.overlap import overlaps, same_elements
 from anygemm.arrays.registry import SIGNERS
 from anygemm.arrays.results import Result, scratch_allocator
-from anygemm.arrays.tensor import adopt
+from anygemm.arrays.tensor import adopt, array_of
 from anygemm.checks import check_writable
 from anygemm.contract.layout import FULL_ALIGNMENT
 from anygemm.contract.sku import KernelSku
@@ -36,8 +36,15 @@ _NUMBERS = (bool, int, float)
 _MAY_BE_NUMBERS = ("a", "b", "index", "values")
 _MAX_CALLS = 4096
 
-# Each call, with the by-value numbers that take the place of pointers.
-_calls: dict[Hashable, tuple[_Call, tuple[int | None, ...]]] = {}
+_calls: dict[Hashable, _Known] = {}
+
+
+class _Known(NamedTuple):
+    """A GPU call that has passed its checks. Each entry of the two tuples starts with the index of an input."""
+
+    call: _Call
+    numbers: tuple[tuple[int, int], ...]  # The code that takes the place of its pointer.
+    near_out: tuple[tuple[int, int, int], ...]  # Strictly between these distances from `out`, it may overlap it.
 
 
 class KernelRequest(NamedTuple):
@@ -50,33 +57,40 @@ class KernelRequest(NamedTuple):
 
     def run(self) -> Any:
         key, pointers = self._sign()
-        if known := _calls.get(key):
-            call, numbers = known
-            addresses = [each if number is None else number for each, number in zip(pointers, numbers, strict=True)]
-            array, _ = call.fill(addresses, call.library.current_stream(call.device))
+        known = _calls.get(key)
+        if known is None or any(low < pointers[i] - pointers[-1] < high for i, low, high in known.near_out):
+            return self._run_checked(key)
+        call = known.call
+        for i, code in known.numbers:
+            pointers[i] = code
+        array, _ = call.fill(pointers, call.library.current_stream(call.device))
+        if self.out is None:
             return array if call.result.is_plain else call.result.deliver(array)
+        call.library.note_write(array_of(self.out))
+        return self.out
 
+    def _run_checked(self, key: Hashable) -> Any:
         call, buffers, lead = self._bind()
         resident = [each for each in buffers if each.device == call.device]
-        numbers = tuple(None if each.device == call.device else _code_of(each) for each in buffers)
-        addresses = [each.pointer if number is None else number for each, number in zip(buffers, numbers, strict=True)]
+        numbers = {i: _code_of(each) for i, each in enumerate(buffers) if each.device != call.device}
         with ordered(resident, lead) as (stream, held):
-            array, workspace = call.fill(addresses, stream)
+            array, workspace = call.fill([numbers.get(i, each.pointer) for i, each in enumerate(buffers)], stream)
             held += [array, workspace]
-        if self.out is not None:
-            out = buffers[-1]
-            if out.is_copy:
-                out.library.copy_back(out)
-            out.library.note_write(out.array)
-            return self.out
+
         is_plain = all(each.library is call.library and not each.is_copy for each in resident)
         # A signature holds the value of a Python number, but not that of a NumPy one.
-        is_signed = sum(type(each) in _NUMBERS for each in self.arguments.values()) == len(buffers) - len(resident)
+        is_signed = sum(type(each) in _NUMBERS for each in self.arguments.values()) == len(numbers)
         if key and call.device != HOST and is_plain and is_signed:
             if len(_calls) >= _MAX_CALLS:
                 _calls.clear()
-            _calls[key] = call, numbers
-        return call.result.deliver(array, lead.array)
+            _calls[key] = _Known(call, tuple(numbers.items()), () if self.out is None else _near_out(buffers))
+        if self.out is None:
+            return call.result.deliver(array, lead.array)
+        out = buffers[-1]
+        if out.is_copy:
+            out.library.copy_back(out)
+        out.library.note_write(out.array)
+        return self.out
 
     def plan(self) -> Plan:
         call, buffers, _ = self._bind()
@@ -105,18 +119,18 @@ class KernelRequest(NamedTuple):
         return Plan(sku, guarantee_of(task, tuple(each.shape for each in storages[:-1]), call.device == HOST))
 
     def _sign(self) -> tuple[Hashable, list[int]]:
-        """The key of a call that needs no handshake and no check of `out`, or None, and the arrays' addresses."""
-        if self.out is not None:
-            return None, []
+        """The key of a call that needs no handshake, or None, and the addresses of the inputs and of any `out`."""
         key: list[Hashable] = [self.operation.name, self.options]
-        pointers = []
+        values, pointers = [*self.arguments.values(), *([] if self.out is None else [self.out])], []
         try:
-            for value in self.arguments.values():
+            for value in values:
                 signature, pointer = (repr(value), 0) if type(value) in _NUMBERS else SIGNERS[type(value)](value)
                 key.append(signature)
                 pointers.append(pointer)
         except (KeyError, RuntimeError, ValueError):  # No signer, no memory, or an integer too long to print.
             return None, []
+        if self.out is not None:
+            key += [each == pointers[-1] for each in pointers]
         return tuple(key), pointers
 
     def _bind(self) -> tuple[_Call, list[Buffer], Buffer]:
@@ -195,6 +209,16 @@ def _check_out(task: Task, inputs: dict[str, Buffer], out: Buffer) -> bool:
             raise InvalidProblem(f"out shares memory with {name}, which it would overwrite too early; {remedy}")
         same.append(is_out)
     return same[0]
+
+
+def _near_out(buffers: list[Buffer]) -> tuple[tuple[int, int, int], ...]:
+    *inputs, out = buffers
+    low, high = out.storage.extent
+    return tuple(
+        (i, low - each.storage.extent[1], high - each.storage.extent[0])
+        for i, each in enumerate(inputs)
+        if each.device == out.device and each.pointer != out.pointer
+    )
 
 
 def _is_number(buffer: Buffer) -> bool:

@@ -23,7 +23,7 @@ from anygemm.ops.task import Task, broadcast
 BY_VALUE = 0  # The alignment of a number that travels in place of its pointer.
 _THREADS, _PLANE = 256, 32
 _BITS_IN_FLIGHT = 512  # What a thread of an elementwise kernel loads before it uses any.
-_SCAN_RUNS, _SCAN_BLOCKS = 8, 3  # What a thread holds, and how many blocks then fit on a multiprocessor.
+_SCAN_RUNS = 16  # The most that a thread holds. Larger tiles look back less often.
 _NOWHERE = Address(-1)  # Of the number 0, which needs no pointer.
 
 
@@ -135,20 +135,23 @@ def _scan(task: Task, x: Placed, out: Placed, workspace: Address, architecture: 
         for each, step in zip(starts, steps, strict=True)
     )
 
-    # A team of threads scans one tile of a line. Where lines lie side by side, so do the threads of their teams.
     format, number = task.out.format, Elem(arithmetic(task))
+    has_exponent = task.operation.name == "cumprod" and not format.is_integer
+    state_words = number.size // 4 * (2 if has_exponent else 1)
+    most_runs = _SCAN_RUNS // 2 if has_exponent or format.bits < 32 else _SCAN_RUNS
+
+    # A team of threads scans one tile of a line. Where lines lie side by side, so do the threads of their teams.
     is_across = 0 < abs(x.strides[-2]) < abs(x.strides[-1])
     abreast = min(_power_of_two(batch[-1]), _PLANE) if is_across else 1
     width = min(16 // max(Elem(format).size, 2), _power_of_two(length))
     pieces = _power_of_two(ceil_div(length, width))
     team = min(pieces, _PLANE // abreast)
-    runs = min(pieces // team, _SCAN_RUNS if "ELEMENTS" not in (_access(x), _access(out)) else _SCAN_RUNS // 2)
+    runs = min(pieces // team, most_runs if "ELEMENTS" not in (_access(x), _access(out)) else 4)
     team = min(pieces // runs, _THREADS // abreast)
     tiles, lines = ceil_div(length, team * runs * width), math.prod(batch)
     levels = ceil_div((tiles - 1).bit_length(), 5)
 
-    # Each word of a tile's total is published beside a flag. A float product carries its exponent apart.
-    state_words = number.size // 4 * (2 if task.operation.name == "cumprod" and not format.is_integer else 1)
+    # Each word of a tile's total is published beside a flag.
     totals = sum(ceil_div(tiles, _PLANE**level) for level in range(levels))
     board = Storage.dense(Format.uint64, (lines * totals * state_words,))
     if levels:
@@ -167,7 +170,6 @@ def _scan(task: Task, x: Placed, out: Placed, workspace: Address, architecture: 
         "TEAM": team,
         "ABREAST": abreast,
         "LEVELS": levels,
-        "RESIDENT_BLOCKS": _SCAN_BLOCKS if state_words == 1 and _access(x) == _access(out) == "RUNS" else 2,
     }
     groups = ceil_div(lines, _THREADS // team)
     fields = [*_array_fields(x), *_array_fields(out), *batch, 1, length, lines, groups, tiles, totals, workspace]

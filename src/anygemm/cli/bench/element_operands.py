@@ -40,8 +40,9 @@ class ElementWork:
         """PyTorch's scan, or else a copy that reads and writes as many bytes in all."""
         if self._case.operation == "cumsum":
             return Contender("torch.cumsum", self._inputs, partial(partial, self._judge), _equal_to(self._expected()))
-        data = self._random(Format.int8, self._case.traffic_bytes(self._case.result) // 2)
-        return Contender("copy", (data,), lambda source: source.clone, _equal_to(data))
+        data = self._random(Format.int32, self._case.traffic_bytes(self._case.result) // 8)
+        # A kernel copies, because a graph's own copy of over a gigabyte falls well short of the bandwidth.
+        return Contender("copy", (data,), lambda source: partial(torch.add, source, 0), _equal_to(data))
 
     def _expected(self) -> Any:
         values = self._judge(*self._inputs)

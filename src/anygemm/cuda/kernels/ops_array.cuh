@@ -52,7 +52,11 @@ template <class F, Access ACCESS, int ALIGNMENT, int LINE_AXIS> struct Array {
       return Elements::template load<common_unit(ALIGNMENT, F::bytes)>(address(at), ceil_div(count * F::bits, 8));
     } else {
       Elements run = {};
-      UNROLL for (int i = 0; i < WIDTH; ++i) run.put(i, element(at, ACCESS == Access::ELEMENTS ? smaller(i, count - 1) : 0));
+      Code<F> code = element(at);
+      UNROLL for (int i = 0; i < WIDTH; ++i) {
+        if (ACCESS == Access::ELEMENTS && i > 0) code = element(at, smaller(i, count - 1));
+        run.put(i, code);
+      }
       return run;
     }
   }

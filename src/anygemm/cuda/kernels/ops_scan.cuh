@@ -155,8 +155,8 @@ INLINE State state_of(const Elements& run, int j, int count) {
   return !REVERSE || slot < count ? Functor::enter(decode<Source::Format>(run.get(slot))) : Functor::none();
 }
 
-// The more blocks are resident, the more loads are in flight while others look back.
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) KERNEL_NAME(const __grid_constant__ Parameters parameters) {
+// With two blocks resident, one loads while the other looks back.
+extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL_NAME(const __grid_constant__ Parameters parameters) {
   __shared__ State totals[LINES][SEGMENTS + 1], carries[LINES];
   const u32 groups = parameters.line_groups, tile = blockIdx.x / groups, group = blockIdx.x % groups;
   const int member = threadIdx.x / ABREAST % TEAM, rank = member % MEMBERS, segment = member / MEMBERS;
