@@ -113,11 +113,12 @@ def search_arrays(
 
 
 def program_of(
-    queries: Any, database: Any, k: int, metric: Metric, preference: Preference | None = None
+    queries: Any, database: Any, k: int, metric: Metric, preference: Preference | None = None, *, counted: bool = False
 ) -> SearchProgram | None:
-    """The fused program that searches these operands where they are, or None if they take the slower path."""
+    """The fused program for these operands where they are, if any. `counted` rows have bit counts, as in an `Index`."""
     asked, rows = read_rows(queries, "queries", metric).buffer, read_rows(database, "database", metric).buffer
-    return plan_search(asked, rows, request_for(asked, [Part(rows)], metric, k, preference), rows.device).program
+    request = request_for(asked, [Part(rows)], metric, k, preference)
+    return plan_search(asked, rows, request, rows.device, counted).program
 
 
 def request_for(

@@ -15,6 +15,8 @@ from anygemm.cli.bench.torch_operands import Contender
 from anygemm.contract.sku import KernelSku
 from anygemm.search.calls import program_of
 
+_USUAL_ROWS = 2**20
+
 
 class _Found(NamedTuple):
     """`data` is the scores, under the name by which the timer wipes any result."""
@@ -35,15 +37,15 @@ class SearchWork:
             self._codes = tuple(torch.from_numpy(each).to(device) for each in make_codes(case))
         queries, database = self._codes
         self._answers = Answers(case, queries, database, lambda tensor: tensor.cpu().numpy())
-        self._program = program_of(queries, database, case.best, case.metric, case.preference)
+        self._program = program_of(queries, database, case.best, case.metric, counted=case.indexed)
 
     @property
     def scratch_bytes(self) -> int | None:
-        """The workspace of one `topk`."""
+        """The workspace of one search."""
         return self._program.workspace_size if self._program else None
 
     def sku(self) -> KernelSku | None:
-        """What `topk` runs."""
+        """What the public call runs."""
         return self._program.sku if self._program else None
 
     def ours(self) -> Contender:
@@ -62,7 +64,8 @@ class SearchWork:
         """What the case is compared with."""
         if self._case.peer == "random":
             plain = dataclasses.replace(self._case, metric="hamming", best=10, data="random", indexed=False)
-            return SearchWork(plain, self._device).ours()._replace(name="our hamming top-10")
+            plain = dataclasses.replace(plain, n=min(plain.n, _USUAL_ROWS))
+            return SearchWork(plain, self._device).ours()._replace(name=f"our top-10 of {plain.n} rows")
         return self._copy() if self._case.peer == "copy" else self._float_search()
 
     def _float_search(self) -> Contender:
@@ -79,11 +82,17 @@ class SearchWork:
         return Contender("float16 mm + torch.topk", signs, bind, check)
 
     def _copy(self) -> Contender:
-        """Half of the database is read and as much is written, which moves as many bytes as one scan."""
-        half = self._codes[1][: self._case.n // 2]
+        """Half of the database is read and as much is written, which moves as many bytes as one scan.
+
+        A kernel inverts the bits on their way, since in a graph `copy_` falls well short of the memory's bandwidth.
+        """
+        half = self._codes[1][: self._case.n // 2].view(torch.int32)
+
+        def bind(source: Any) -> Callable[[], Any]:
+            return partial(torch.bitwise_not, source, out=torch.empty_like(source))
 
         def check(copy: Any) -> None:
-            if not torch.equal(copy, half):
+            if not torch.equal(copy, ~half):
                 raise WrongResult("the copy differs from its source")
 
-        return Contender("copy", (half,), lambda source: partial(torch.empty_like(source).copy_, source), check)
+        return Contender("copy", (half,), bind, check)
