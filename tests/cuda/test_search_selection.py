@@ -42,7 +42,7 @@ def sources(program):
         ("sm_80", 4096, "tanimoto", 100, {}, "BMMA"),
         ("sm_80", 30, "dot", 10, {"format": "float32"}, "FFMA"),
         ("sm_120", 2000, "hamming", 10, {"length": 2048}, "MMA"),
-        ("sm_120", 1, "hamming", 10, {}, "MMA"),
+        ("sm_80", 1, "hamming", 10, {}, "BMMA"),
         ("sm_120", 200, "dot", None, {"format": "bfloat16"}, "HMMA"),
     ],
 )

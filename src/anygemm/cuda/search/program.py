@@ -171,7 +171,8 @@ class CudaSearchProgram:
         constants = {
             **self._product.epilogue_constants(whole),
             **self._scan_constants(),
-            "ONE_STEP": self.kernel.split_steps == 1,
+            # Told so for a tile of one strip, the compiler leaves a loop rolled and its fragments in local memory.
+            "ONE_STEP": self.kernel.split_steps == 1 and self.kernel.tile_m > STRIP_ROWS,
             "TANIMOTO": self.descriptor.metric == "tanimoto",
             "USES_ROW_COUNTS": self._query_counts is not None,
         }

@@ -16,7 +16,7 @@ _RATIOS = (3, 5, 7, 11, 13, 17, 23, 31, 43, 61, 83, 127, 179, 251)
 _TIES = 256  # A limit's own tile may add all of its columns.
 # The cost model, in microseconds of an H100: one scan's launches, and one candidate.
 _SCAN_TIME = 30.0
-_CANDIDATE_TIME = 7e-5
+_CANDIDATE_TIME = 1e-4
 
 
 class Sampling(NamedTuple):
