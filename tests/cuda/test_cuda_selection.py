@@ -1,6 +1,8 @@
 """Selection is a pure function of the descriptor and the chip, so it is tested with no GPU."""
 
 import itertools
+import runpy
+from pathlib import Path
 
 import pytest
 from support.kernels import launches_of, program_for
@@ -102,3 +104,8 @@ def test_a_partition_that_wgmma_cannot_take_goes_to_mma_sync():
     partition = PlaneFlowPartition.load_only_first(2)
     kernel = program_for("sm_90", 512, 512, 512, "int8", "int8", Preference(partition=partition)).kernel
     assert (kernel.pipeline, kernel.roles.partition) == ("mma_sync", partition)
+
+
+def test_the_manuals_table_of_chips_follows_the_routes():
+    script = runpy.run_path(Path(__file__).parents[2] / "docs" / "chip_table.py")
+    assert script["PAGE"].read_text(encoding="utf-8") == script["page_with_table"](), "run python docs/chip_table.py"

@@ -128,8 +128,10 @@ class CudaProgram:
         }
         launches: list[Launch] = []
         a, b = given["a"], given["b"].mT
-        a_scales = d.a_scaling and PlacedScales(d.a_scaling, scales[0], _WORKSPACE + 1)
-        b_scales = d.b_scaling and PlacedScales(d.b_scaling, scales[1], _WORKSPACE + 1 + len(Scales._fields)).mT
+        a_scales = PlacedScales(d.a_scaling, scales[0], _WORKSPACE + 1) if d.a_scaling else None
+        b_scales = (
+            PlacedScales(d.b_scaling, scales[1], _WORKSPACE + 1 + len(Scales._fields)).mT if d.b_scaling else None
+        )
         if self._multiplies:
             a = self._prepare(task.operands[0], a, a_scales, launches)
             b = self._prepare(task.operands[1], b, b_scales, launches)

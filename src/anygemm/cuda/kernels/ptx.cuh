@@ -31,14 +31,15 @@ template <class T> INLINE T from_lane(T value, int lane) {
 // Unlike __syncthreads, this may be reached from a different branch in each plane.
 INLINE void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }
 
-template <int THREADS> INLINE void sync_named(int barrier) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory"); }
-template <int THREADS> INLINE void arrive_named(int barrier) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory"); }
-INLINE void sync_planes(int barrier, int planes) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(32 * planes) : "memory"); }
-
 // Copies 16 bytes, if they are wanted.
 INLINE void copy_async_if(bool wanted, u32 destination, const void* source) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
                ::"r"(destination), "l"(source), "r"(int(wanted)));
+}
+
+INLINE void copy_async_or_zeros(u32 destination, const void* source, bool zeros) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
+               ::"r"(destination), "l"(source), "r"(int(zeros)));
 }
 
 // Copies `valid_bytes` and fills the rest of the 16 with zeros. It costs several instructions more.

@@ -1,12 +1,13 @@
 // Products of 4-bit or 8-bit weights with at most 16 rows of 16-bit activations, on any chip.
-// Each plane streams 16 weight rows through registers, DEPTH steps ahead of their use. The activations would outweigh
-// the weights if each plane fetched its own, so a team of `row_planes` planes shares them through shared memory.
-// A block's teams have the same rows, and take turns along K.
+// Each plane streams 16 weight rows through registers, two steps ahead of their use. The activations would outweigh
+// the weights if each plane fetched its own, so the block stages them in shared memory, one panel of K ahead.
+// A team of `row_planes` planes covers the block's rows, and the teams take turns along K.
+// Issue slots are as scarce as bytes here, so the loops only advance addresses and never derive them.
 #include "skinny_block.cuh"
 #include "weights.cuh"
 
 struct Parameters {
-  i64 row_planes;
+  i64 row_planes, panel_turns, pitch;  // A panel lasts an even number of turns; `pitch` is the bytes of one of its rows.
   Problem problem;
 };
 
@@ -37,55 +38,41 @@ INLINE uint4 paired_as_weights(uint4 v) {
 // and keeps 32-byte sectors whole, which cp.async needs for its speed.
 INLINE int staged(int unit) { return 16 * (unit ^ (unit >> 2 & 2)); }
 
-// A team's ring of staged steps. It has a slot to spare, so one barrier a step is enough.
-class ThinRing {
-  static constexpr int ROWS_PER_PLANE = 32 / STEP_UNITS;
+// One thread's part in staging a panel: the same unit of some rows.
+class Panel {
+  const u32 start;
+  const int rows, pitch, first_element, units;
 
-  const int team, row_planes, rows, unit, first_row;
-  const char* const source;
-  const i64 row_stride;
-  const int k;
-  int filling = 0, reading = 0;
-
-  INLINE u32 start(int slot) const { return (team * (DEPTH + 1) + slot) * rows * PITCH; }
-
-  template <class Visit> INLINE void for_own_rows(int slot, Visit visit) const {
-    _Pragma("unroll 1") for (int row = first_row; row < rows; row += ROWS_PER_PLANE * row_planes)
-      visit(row, start(slot) + row * PITCH + staged(unit));
+  template <class Visit> INLINE void for_own_units(Visit visit) const {
+    const int across = smaller<int>(units, blockDim.x), down = blockDim.x / across, first_row = threadIdx.x / across;
+    if (first_row >= down) return;
+    for (int unit = threadIdx.x - first_row * across; unit < units; unit += across) visit(unit, first_row, down);
   }
 
  public:
-  INLINE ThinRing(const Problem& problem, const SkinnyBlock& block, int row_planes, int team, int row_plane)
-      : team(team),
-        row_planes(row_planes),
-        rows(block.thin_rows),
-        unit(lane_index() % STEP_UNITS),
-        first_row(row_plane * ROWS_PER_PLANE + lane_index() / STEP_UNITS),
-        source(block.thin.start(problem.batch, block.batch)),
-        row_stride(block.thin.row_stride),
-        k(problem.k) {}
+  INLINE Panel(u32 start, int rows, int pitch, int first_step, int steps)
+      : start(start), rows(rows), pitch(pitch), first_element(first_step * STEP), units(steps * STEP_UNITS) {}
 
-  // A group is committed even when nothing is wanted, so that the number in flight is a constant.
-  INLINE void load(int step, bool wanted) {
-    const int first = step * STEP + 8 * unit;
-    if (wanted)
-      for_own_rows(filling, [&](int row, u32 place) {
-        copy_async(shared_address(shared) + place, source + row * row_stride + 2 * i64(first), first < k ? 16 : 0);
-      });
+  INLINE void fetch(const char* matrix, i64 row_stride, int k) const {
+    for_own_units([&](int unit, int row, int down) {
+      const char* from = matrix + row * row_stride + 2 * (first_element + 8 * unit);
+      u32 to = shared_address(shared) + start + row * pitch + staged(unit);
+      _Pragma("unroll 1") for (; row < rows; row += down, from += down * row_stride, to += down * pitch)
+        copy_async_or_zeros(to, from, first_element + 8 * unit >= k);
+    });
     commit_copies();
-    filling = filling == DEPTH ? 0 : filling + 1;
   }
 
-  // Waits for the next step, and gives where it starts in each of the lane's rows.
-  INLINE void await(u32 (&starts)[THIN_EIGHTS]) {
-    await_copies<DEPTH - 1>();
-    for_own_rows(reading, [](int, u32 place) {
-      uint4& elements = *reinterpret_cast<uint4*>(shared + place);
-      elements = paired_as_weights(elements);
+  INLINE void pair_up() const {
+    await_copies<0>();
+    for_own_units([&](int unit, int row, int down) {
+      char* at = shared + start + row * pitch + staged(unit);
+      _Pragma("unroll 1") for (; row < rows; row += 2 * down, at += 2 * down * pitch) {
+        uint4 &first = *reinterpret_cast<uint4*>(at), &second = *reinterpret_cast<uint4*>(at + (row + down < rows) * down * pitch);
+        const uint4 x = first, y = second;
+        first = paired_as_weights(x), second = paired_as_weights(y);
+      }
     });
-    sync_planes(1 + team, row_planes);
-    UNROLL for (int j = 0; j < THIN_EIGHTS; ++j) starts[j] = start(reading) + smaller(8 * j + lane_index() / 4, rows - 1) * PITCH;
-    reading = reading == DEPTH ? 0 : reading + 1;
   }
 };
 
@@ -103,37 +90,44 @@ struct Step {
 };
 
 class Stream {
+  // A scale of sums is fetched by the lane with its round's number, and any other by the lane that has its chunk.
+  static constexpr int SCALE_LEAD = SCALES_SUMS ? 3 * CHUNK : 0;
+
   const char* rows[2];
   Scale::Reader::Row scale_rows[2];
-  const int k;
+  const int k, turn_elements;
+  int first;  // The lane's first element of the next step.
 
  public:
-  INLINE Stream(const Problem& problem, const SkinnyBlock& block, int first_row) : k(problem.k) {
+  INLINE Stream(const Problem& problem, const SkinnyBlock& block, int first_row, int step, int teams)
+      : k(problem.k), turn_elements(teams * STEP), first(step * STEP + lane_index() % 4 * CHUNK) {
     const Scale::Reader reader(WIDE_IS_A ? problem.a_scales : problem.b_scales, problem.batch, block.batch);
     UNROLL for (int i = 0; i < 2; ++i) {
       const int row = smaller(first_row + 8 * i + lane_index() / 4, block.wide_rows - 1);
-      rows[i] = block.wide.start(problem.batch, block.batch) + row * block.wide.row_stride + lane_index() % 4 * 16;
+      rows[i] = block.wide.start(problem.batch, block.batch) + row * block.wide.row_stride + u32(first) / CHUNK * 16;
       scale_rows[i] = reader.row(row);
     }
   }
 
   // Chunks past the end of K are zeros, and take the last scale.
-  INLINE void load(Step& into, int step) const {
+  INLINE void load(Step& into) {
     UNROLL for (int i = 0; i < 2; ++i) {
       UNROLL for (int round = 0; round < ROUNDS; ++round) {
-        const int first = step * STEP + (4 * round + lane_index() % 4) * CHUNK;
-        into.chunks[round][i] = first < k ? load_streaming(rows[i] + i64(step) * (64 * ROUNDS) + 64 * round) : uint4{};
-        if constexpr (!SCALES_SUMS)
-          UNROLL for (int j = 0; j < CHUNK_SCALES; ++j) into.scales[round][i][j] = scale_rows[i].load(smaller(first + j * BLOCK, k - 1));
+        const int element = first + 4 * round * CHUNK;
+        into.chunks[round][i] = element < k ? load_streaming(rows[i] + 64 * round) : uint4{};
+        if (SCALES_SUMS && round > 0) continue;
+        UNROLL for (int j = 0; j < CHUNK_SCALES; ++j)
+          into.scales[round][i][j] = scale_rows[i].load(smaller(element + lane_index() % 4 * SCALE_LEAD + j * BLOCK, k - 1));
       }
-      if constexpr (SCALES_SUMS)
-        into.scales[0][i][0] = scale_rows[i].load(smaller(step * STEP + lane_index() % 4 * 4 * CHUNK, k - 1));
+      rows[i] += u32(turn_elements) / CHUNK * 16;
     }
+    first += turn_elements;
   }
 };
 
-// `thin` is where this step starts in each of the lane's rows.
-INLINE void multiply(Sum (&sums)[THIN_EIGHTS][4], const Step& step, const u32 (&thin)[THIN_EIGHTS]) {
+// `thin` is where the lane's first unit of this step lies in each of its rows, and then its third.
+// The rest are at fixed distances from those.
+INLINE void multiply(Sum (&sums)[THIN_EIGHTS][4], const Step& step, const u32 (&thin)[THIN_EIGHTS][2]) {
   constexpr int PAIRS_PER_WORD = 16 / WideFormat::bits;
   UNROLL for (int round = 0; round < ROUNDS; ++round) {
     Sum round_sums[THIN_EIGHTS][4] = {};
@@ -152,7 +146,8 @@ INLINE void multiply(Sum (&sums)[THIN_EIGHTS][4], const Step& step, const u32 (&
         }
       }
       UNROLL for (int j = 0; j < THIN_EIGHTS; ++j) {
-        const uint4 b = *reinterpret_cast<const uint4*>(shared + thin[j] + staged((4 * round + lane_index() % 4) * PARTS + part));
+        const int unit = round * PARTS + part;
+        const uint4 b = *reinterpret_cast<const uint4*>(shared + thin[j][unit / 2 % 2] + unit / 4 * 256 + unit % 2 * 16);
         Sum* into = SCALES_SUMS ? round_sums[j] : sums[j];
         mma(into, {pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1]}, {b.x, b.y});
         mma(into, {pairs[0][2], pairs[1][2], pairs[0][3], pairs[1][3]}, {b.z, b.w});
@@ -171,30 +166,54 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_PLANES, 1) KERNEL_NAME(co
   const Problem& problem = parameters.problem;
   const int row_planes = parameters.row_planes, teams = blockDim.x / 32 / row_planes;
   const int row_plane = plane_index() % row_planes, team = plane_index() / row_planes;
-  const SkinnyBlock block(problem, 16 * row_planes);
+  SkinnyBlock block(problem, 16 * row_planes);
+  __shared__ u32 place[3];  // It waits here, because the loop needs every register.
+  if (threadIdx.x == 0) place[0] = block.first_row, place[1] = block.split, place[2] = block.batch;
   const int end = smaller<int>((block.split + 1) * problem.split_steps, ceil_div<int>(problem.k, STEP));
-  int step = block.split * problem.split_steps + team;
-  ThinRing ring(problem, block, row_planes, team, row_plane);
+  const int first = block.split * problem.split_steps, panel_steps = parameters.panel_turns * teams, pitch = parameters.pitch;
+  int step = first + team;
+  __syncthreads();
   await_earlier_kernels();
-  const Stream stream(problem, block, block.first_row + 16 * row_plane);
+  Stream stream(problem, block, block.first_row + 16 * row_plane, step, teams);
 
-  // Multiply. The activations are asked for first: loads return in order, and the weights have further to come.
-  const auto load = [&](Step& into, int coming) {
-    ring.load(coming, coming < end);
-    if (coming < end) stream.load(into, coming);
+  const auto panel_at = [&](int step, u32 start) {
+    return Panel(start, block.thin_rows, pitch, step, smaller(panel_steps, end - step));
   };
+  const auto fetch = [&](int step, u32 start) {
+    panel_at(step, start).fetch(block.thin.start(problem.batch, place[2]), block.thin.row_stride, problem.k);
+  };
+
+  // The activations go first: loads return in order, and the weights have further to come.
+  fetch(first, 0);
+  Step steps[2];
+  UNROLL for (int i = 0; i < 2; ++i)
+    if (step + i * teams < end) stream.load(steps[i]);
+
   Sum sums[THIN_EIGHTS][4] = {};
-  Step steps[DEPTH];
-  UNROLL for (int i = 0; i < DEPTH; ++i) load(steps[i], step + i * teams);
-  while (step < end) {
-    UNROLL for (Step& loaded : steps) {
-      if (step >= end) break;
-      u32 thin[THIN_EIGHTS];
-      ring.await(thin);
-      multiply(sums, loaded, thin);
-      load(loaded, step + DEPTH * teams);
-      step += teams;
+  u32 start = 0;
+  for (int panel = first; panel < end; panel += panel_steps) {
+    // Two panels take turns. The barrier says that this one is ready, and that the other is free.
+    const int panel_end = smaller(panel + panel_steps, end);
+    const u32 other = block.thin_rows * pitch - start;
+    panel_at(panel, start).pair_up();
+    __syncthreads();
+    if (panel_end < end) fetch(panel_end, other);
+
+    u32 thin[THIN_EIGHTS][2];
+    UNROLL for (int j = 0; j < THIN_EIGHTS; ++j)
+      UNROLL for (int unit = 0; unit < 4; unit += 2)
+        thin[j][unit / 2] = start + smaller(8 * j + lane_index() / 4, block.thin_rows - 1) * pitch + team * 2 * STEP +
+                            staged((unit / PARTS * 4 + lane_index() % 4) * PARTS + unit % PARTS);
+    while (step < panel_end) {
+      UNROLL for (Step& loaded : steps) {
+        if (step >= panel_end) break;
+        multiply(sums, loaded, thin);
+        if (step + 2 * teams < end) stream.load(loaded);
+        step += teams;
+        UNROLL for (auto& row : thin) row[0] += teams * 2 * STEP, row[1] += teams * 2 * STEP;
+      }
     }
+    start = other;
   }
   __syncthreads();
 
@@ -204,5 +223,6 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_PLANES, 1) KERNEL_NAME(co
     UNROLL for (int e = 0; e < 4; ++e)
       plane_sums[plane_index()][8 * j + lane_index() % 4 * 2 + e % 2][e / 2 * 8 + lane_index() / 4] = sums[j][e];
   __syncthreads();
+  block.first_row = place[0], block.split = place[1], block.batch = place[2];
   block.finish(16 * row_planes, teams, [&](int plane, int t, int w) { return plane_sums[plane * row_planes + w / 16][t][w % 16]; });
 }

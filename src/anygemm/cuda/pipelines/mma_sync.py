@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from anygemm.contract.planes import PlaneFlowPartition
 from anygemm.cuda.constants import Constants, config_header, format_type
+from anygemm.cuda.instructions import Unit
 from anygemm.cuda.parameters import Problem, ceil_div
 from anygemm.cuda.pipelines.kernel import (
     CACHE_RATE,
@@ -23,7 +24,7 @@ from anygemm.cuda.task import Operand, Task
 from anygemm.cuda.wrappers import mma_sync_name, mma_sync_wrapper
 from anygemm.formats.table import Format
 
-UNITS = ("mma.sync", "cuda cores")
+UNITS: tuple[Unit, ...] = ("mma.sync", "cuda cores")
 # A block's tile, and one plane's rectangle of it.
 _TILES = (
     (128, 256, 64, 64),

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from anygemm.cuda.constants import Constants, config_header, format_type
+from anygemm.cuda.instructions import Unit
 from anygemm.cuda.parameters import Problem, ceil_div
 from anygemm.cuda.pipelines.kernel import CACHE_RATE, Kernel
 from anygemm.cuda.routes import Reading
@@ -17,7 +18,7 @@ from anygemm.cuda.wrappers import mma_sync_name, mma_sync_wrapper
 from anygemm.errors import Unsupported
 from anygemm.formats.table import Format
 
-UNITS = ("mma.sync",)
+UNITS: tuple[Unit, ...] = ("mma.sync",)
 MOST_ROWS = 16
 PLANES_PER_SM = 16
 _REGISTERS = 80  # Of 128; addresses and temporaries take the rest.

@@ -6,17 +6,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from anygemm.cuda.constants import Constants, config_header, format_type
-from anygemm.cuda.parameters import Problem, ceil_div
+from anygemm.cuda.parameters import Problem, ceil_div, round_up
 from anygemm.cuda.pipelines.skinny import LATENCY_CYCLES, PLANES_PER_SM, ThinKernel
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Launch
 from anygemm.cuda.task import Operand, Task
 
+_ROW_PADDING = 16  # It puts neighbouring rows of a panel in different banks.
 _ROUNDS = 2  # Loads in a step, for each row; more would not fit the registers.
-_MOST_TEAMS = 8  # Each takes a barrier.
-_RING_BYTES = 136 * 1024  # More would take L1 from the weights in flight.
+_PANEL_BYTES = 32 * 1024  # Nothing hides the wait for the first panel.
+_STAGING_BYTES = 136 * 1024  # More would take L1 from the weights in flight.
 _CYCLES_PER_ELEMENT = 1.4  # For one plane's 16 rows, on one of an SM's four schedulers.
-_STREAMING_RATE, _STAGING_RATE = 24, 20  # Bytes a cycle for one SM. Every SM wants the same activations at once.
+_STREAMING_RATE, _STAGING_RATE = 24, 14  # Bytes a cycle for one SM. Every SM wants the same activations at once.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +26,7 @@ class SkinnyWeightsKernel(ThinKernel):
 
     row_planes: int
     teams: int
-    depth: int = 2
+    panel: int = _PANEL_BYTES
 
     @property
     def tile_wide(self) -> int:
@@ -37,14 +38,26 @@ class SkinnyWeightsKernel(ThinKernel):
         return 4 * _ROUNDS * 128 // self.sides[0].widening.source.bits
 
     @property
-    def pitch(self) -> int:
-        """The bytes of one staged row. The 16 put neighbouring rows in different banks."""
-        return 2 * self.step_elements + 16
+    def turn_bytes(self) -> int:
+        """What one turn of every team reads of one row of the activations."""
+        return 2 * self.step_elements * self.teams
 
     @property
-    def ring_bytes(self) -> int:
-        """The shared memory of the activations."""
-        return self.teams * (self.depth + 1) * self.sides[1].rows * self.pitch
+    def panel_turns(self) -> int:
+        """An even number, because a plane's two sets of registers take turns."""
+        wanted = self.panel // max(self.sides[1].rows, 1) // self.turn_bytes // 2 * 2
+        return min(max(wanted, 2), round_up(ceil_div(self.split_steps, self.teams), 2))
+
+    @property
+    def pitch(self) -> int:
+        """The bytes of one row of a panel."""
+        return min(self.panel_turns * self.turn_bytes, 2 * self.step_elements * self.split_steps) + _ROW_PADDING
+
+    @property
+    def staging_bytes(self) -> int:
+        """The shared memory of the panels."""
+        panels = min(ceil_div(self.split_steps, self.panel_turns * self.teams), 2)
+        return panels * self.sides[1].rows * self.pitch
 
     def reads(self, operand: Operand) -> bool:
         return operand.name == self.sides[0].name or self.task.is_native(operand)
@@ -59,7 +72,7 @@ class SkinnyWeightsKernel(ThinKernel):
         elements = self.split_steps * self.step_elements
         streaming = self.tile_wide * elements * wide.widening.source.bits / 8 / _STREAMING_RATE
         staging = 2 * thin.rows * elements / _STAGING_RATE
-        block = max(decoding, streaming + staging, turns * LATENCY_CYCLES / self.depth) + LATENCY_CYCLES
+        block = max(decoding, streaming, turns * LATENCY_CYCLES / 2) + staging + LATENCY_CYCLES
         return ceil_div(self.blocks, self.task.target.multiprocessors) * block
 
     def launch(self, problem: Problem, epilogue: Constants) -> Launch:
@@ -70,16 +83,14 @@ class SkinnyWeightsKernel(ThinKernel):
             "WideFormat": format_type(wide.widening.source),
             "MathFormat": format_type(wide.widening.math),
             "ROUNDS": _ROUNDS,
-            "DEPTH": self.depth,
-            "PITCH": self.pitch,
             "MOST_PLANES": PLANES_PER_SM,
         }
         source = KernelSource(
             "skinny_weights.cuh", config_header(constants, self.wrapper), self.task.target.architecture
         )
         planes = self.row_planes * self.teams
-        shared_bytes = max(self.ring_bytes, planes * self.tile_thin * 20 * 4)
-        fields = [self.row_planes, *problem.fields()]
+        shared_bytes = max(self.staging_bytes, planes * self.tile_thin * 20 * 4)
+        fields = [self.row_planes, self.panel_turns, self.pitch, *problem.fields()]
         return Launch(source, self.blocks, (32 * planes, 1), fields, shared_bytes=shared_bytes)
 
 
@@ -87,15 +98,15 @@ def candidates(task: Task) -> Iterator[SkinnyWeightsKernel]:
     """The block shapes that spread the rows evenly over the SMs, if the wide operand is such weights."""
     kernel = SkinnyWeightsKernel(task=task, row_planes=1, teams=1, splits=1, split_steps=1)
     wide, multiprocessors = kernel.sides[0], task.target.multiprocessors
-    if not wide.decodes_in_pairs or wide.k * wide.widening.source.bits % 128 or wide.k >= 2**30:
+    if not wide.decodes_in_pairs or wide.k * wide.widening.source.bits % 128 or wide.k >= 2**29:
         return
     strips = ceil_div(wide.rows, 16) * math.prod(task.descriptor.batch)
     for splits, split_steps in task.split_choices(kernel.step_elements, 8 * multiprocessors // max(strips, 1)):
         waves = max(ceil_div(strips * splits, multiprocessors * PLANES_PER_SM), 1)
         row_planes = max(min(ceil_div(strips * splits, multiprocessors * waves), ceil_div(wide.rows, 16)), 1)
-        for teams in range(min(PLANES_PER_SM // row_planes, split_steps, _MOST_TEAMS), 0, -1):
+        for teams in range(min(PLANES_PER_SM // row_planes, split_steps), 0, -1):
             choice = dataclasses.replace(
                 kernel, row_planes=row_planes, teams=teams, splits=splits, split_steps=split_steps
             )
-            if choice.ring_bytes <= min(task.target.shared_bytes, _RING_BYTES):
+            if choice.staging_bytes <= min(task.target.shared_bytes - 1024, _STAGING_BYTES):
                 yield choice

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from anygemm.cuda.constants import Constants, config_header, format_type
+from anygemm.cuda.instructions import Unit
 from anygemm.cuda.parameters import Problem, ceil_div, tensor_map
 from anygemm.cuda.pipelines.kernel import CACHE_RATE, Kernel, count_tiles, registers_per_thread, store_bytes
 from anygemm.cuda.pipelines.wgmma import BARRIER_BYTES, MOST_STAGES, check_tma_reach, mma_cycles
@@ -14,7 +15,7 @@ from anygemm.cuda.task import Operand, Task
 from anygemm.cuda.wrappers import register_wgmma_wrapper, wgmma_name
 from anygemm.errors import Unsupported
 
-UNITS = ("wgmma",)
+UNITS: tuple[Unit, ...] = ("wgmma",)
 _STEP_ELEMENTS = 128
 _DECODE_CYCLES = 400  # One warpgroup's step, if it had the SM to itself and never waited.
 _LATENCY_CYCLES = 750  # The same with its waits.
@@ -130,10 +131,9 @@ def candidates(task: Task) -> Iterator[WeightOnlyKernel]:
     d, preference = task.descriptor, task.preference
     if not task.operands[1].decodes_in_pairs:
         raise Unsupported(
-            "the weight_only kernel needs a b of 4 or 8 bits, contiguous along K with rows that start on 16 bytes and end on a byte, "
-            ""
-            "against a 16-bit a; its blocks must span 16, 32, 64 or a multiple of 128 elements of K, "
-            "and its zero points must be 8-bit integers"
+            "the weight_only kernel needs a 16-bit a, and a b of 4 or 8 bits that is contiguous along K, with rows "
+            "that start on 16 bytes and end on a byte; its blocks must span 16, 32, 64 or a multiple of 128 elements "
+            "of K, and its zero points must be 8-bit integers"
         )
     if d.out_format.bits > 64:
         raise Unsupported(f"the weight_only kernel does not write {d.out_format}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from anygemm.contract.planes import PlaneFlowPartition
 from anygemm.cuda.constants import Constants, config_header
+from anygemm.cuda.instructions import Unit
 from anygemm.cuda.parameters import Placed, Problem, ceil_div, tensor_map
 from anygemm.cuda.pipelines.kernel import (
     CACHE_RATE,
@@ -24,7 +25,7 @@ from anygemm.cuda.task import Operand, Task
 from anygemm.cuda.wrappers import wgmma_name, wgmma_wrapper
 from anygemm.errors import Unsupported
 
-UNITS = ("wgmma",)
+UNITS: tuple[Unit, ...] = ("wgmma",)
 _TILES = ((128, 256), (128, 192), (128, 128), (128, 64), (64, 256), (64, 128), (64, 64))
 BARRIER_BYTES = 256  # Two for each stage.
 MOST_STAGES = 12
