@@ -47,9 +47,11 @@ class _Caches(NamedTuple):
     uncached: int = matrices.UNCACHED_RESULT_BYTES
 
 
-# AMX outruns the memory system. Keeping b lets it write long runs of each row of the result.
-_CACHES = {"amx": _Caches(64 << 10, 512 << 10, True, 8 << 20), "avx512": _Caches(24 << 10, 512 << 10)}
+_CACHES = {"amx": _Caches(32 << 10, 512 << 10), "avx512": _Caches(24 << 10, 512 << 10)}
 _OTHER_CACHES = _Caches(16 << 10, 1 << 20)  # These kernels are slow enough to read a from the third level.
+# AMX outruns the memory system. Where enough columns of b fit, keeping them lets it write long runs of each row.
+_AMX_KEEPING_B = _CACHES["amx"]._replace(keeps_b=True, uncached=8 << 20)
+_LEAST_KEPT_COLUMNS = 256
 
 
 class _Slots(NamedTuple):
@@ -84,11 +86,11 @@ class NestRoute:
         else:
             self._reading = Reading(find_kernel(instruction_set, f"tile {product_name(problem)}"))
         self._kernel = kernel = self._reading.found.kernel
-        self._caches = _CACHES.get(self._reading.found.instruction_set, _OTHER_CACHES)
         self._arithmetic = arithmetic(problem, kernel)
         self._sum = native.Number[self._arithmetic.accumulator]
         self._depth = round_up(-(-problem.k // native.elements_in(kernel.number)), kernel.depth_step)
         self._line_bytes = self._depth * native.size_of(kernel.number)
+        self._caches = _caches(self._reading.found.instruction_set, self._line_bytes)
 
         most_lines = PIECE_BYTES // max(self._line_bytes, 1)
         self.piece_rows = even_part(problem.m, most_lines, kernel.rows)
@@ -300,6 +302,12 @@ class NestRoute:
             workspace_size=packed_bytes and packed_bytes + CACHE_LINE - WORKSPACE_ALIGNMENT,
             notes=tuple(notes),
         )
+
+
+def _caches(instruction_set: str, line_bytes: int) -> _Caches:
+    if instruction_set == "amx" and line_bytes * _LEAST_KEPT_COLUMNS <= _AMX_KEEPING_B.second:
+        return _AMX_KEEPING_B
+    return _CACHES.get(instruction_set, _OTHER_CACHES)
 
 
 def _transpose(descriptor: GemmDescriptor) -> GemmDescriptor:
