@@ -106,3 +106,20 @@ def test_threads_with_no_context_of_their_own():
         results = list(pool.map(lambda a: ag.matmul(a, a.T, device="cuda"), operands))
     for a, result in zip(operands, results, strict=True):
         np.testing.assert_array_equal(result, a.astype(np.int32) @ a.T.astype(np.int32))
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+@pytest.mark.parametrize("exponents", [(-120, 1), (-2, 3), (1, 120)])
+def test_mxfp4_scales_on_both_sides_of_the_one_that_folds_into_the_bias(cupy, rows, exponents):
+    rng = np.random.default_rng(0)
+    codes = rng.integers(0, 256, (200, 1024), np.uint8)
+    scales = (rng.integers(*exponents, (200, 64), endpoint=True) + 127).astype(np.uint8)
+    weights = [
+        ag.view(move(codes), "e2m1", scale=move(scales), scale_format="e8m0", block=(1, 32))
+        for move in (np.asarray, cupy.asarray)
+    ]
+    # Each row of a picks one column of the weights, so that no sum is rounded.
+    columns = rng.choice(2048, rows, replace=False)
+    a = ag.cast(cupy.asarray(np.eye(2048, dtype=np.float32)[columns]), "bfloat16")
+    result = ag.matmul(a, weights[1].T, out_format="float32", preference=Preference(pipeline="skinny"))
+    np.testing.assert_array_equal(result.get(), ag.dequantize(weights[0])[:, columns].T)

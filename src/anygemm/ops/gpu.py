@@ -9,7 +9,7 @@ from typing import NamedTuple
 from anygemm.contract.layout import FULL_ALIGNMENT
 from anygemm.cuda.constants import Constants, config_header, format_type
 from anygemm.cuda.conversion import row_counts_launch
-from anygemm.cuda.parameters import Placed, ceil_div, round_up
+from anygemm.cuda.parameters import Placed, ceil_div, power_of_two, round_up
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Address, Field, Launch
 from anygemm.errors import Unsupported
@@ -61,7 +61,7 @@ def _elementwise(functor: str, arrays: Sequence[Placed], format: Format | None, 
     by_words = format in (None, Format.bin)
     least = 8 if any(each.is_packed for each in formats) else 1
     width = 128 // max([*read, _padded_bits(out)])
-    width = min(width, 128 if by_words and is_vectorised else 32, _power_of_two(shape[-1]))
+    width = min(width, 128 if by_words and is_vectorised else 32, power_of_two(shape[-1]))
     width = max(width if is_vectorised or least > 1 else 1, least)
     runs = min(max(_BITS_IN_FLIGHT // max(width * sum(read), 1), 1), 4 if is_vectorised or width == 1 else 1)
     across = ceil_div(shape[-1], width)
@@ -142,9 +142,9 @@ def _scan(task: Task, x: Placed, out: Placed, workspace: Address, architecture: 
 
     # A team of threads scans one tile of a line. Where lines lie side by side, so do the threads of their teams.
     is_across = 0 < abs(x.strides[-2]) < abs(x.strides[-1])
-    abreast = min(_power_of_two(batch[-1]), _PLANE) if is_across else 1
-    width = min(16 // max(Elem(format).size, 2), _power_of_two(length))
-    pieces = _power_of_two(ceil_div(length, width))
+    abreast = min(power_of_two(batch[-1]), _PLANE) if is_across else 1
+    width = min(16 // max(Elem(format).size, 2), power_of_two(length))
+    pieces = power_of_two(ceil_div(length, width))
     team = min(pieces, _PLANE // abreast)
     runs = min(pieces // team, most_runs if "ELEMENTS" not in (_access(x), _access(out)) else 4)
     team = min(pieces // runs, _THREADS // abreast)
@@ -251,7 +251,3 @@ def _launch(template: str, constants: Constants, blocks: int, fields: list[Field
 
 def _padded_bits(array: Placed) -> int:
     return Elem(array.storage.format).size_bits
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()

@@ -23,20 +23,23 @@ class SkinnyBlock {
     batch = blockIdx.x / tiles / splits;
   }
 
-  // Adds the sums of `planes` planes in order, and finishes one element in each thread.
+  // Adds the sums of `planes` planes in order, and finishes them. The block has at least `tile_rows` threads.
   // `sum_of(plane, t, w)` is a plane's sum for thin row t and the tile's wide row w.
   template <class SumOf> INLINE void finish(u32 tile_rows, int planes, SumOf sum_of) const {
     const Epilogue epilogue(problem, batch);
     char* start = problem.out.start(problem.batch, batch) + split * problem.split_stride;
-    for (u32 element = threadIdx.x; element < thin_rows * tile_rows; element += blockDim.x) {
-      // Neighbouring threads lie along a row of the result.
-      const int w = WIDE_IS_A ? element / thin_rows : element % tile_rows;
-      const int t = WIDE_IS_A ? element % thin_rows : element / tile_rows;
-      if (first_row + w >= wide_rows) continue;
+    // Neighbouring threads lie along a row of the result, and each keeps to one column.
+    const u32 rows_left = smaller(tile_rows, wide_rows - first_row);
+    const u32 across = WIDE_IS_A ? thin_rows : tile_rows, down = blockDim.x / across, first = threadIdx.x / across;
+    const u32 own = threadIdx.x - first * across;
+    if (first >= down || (!WIDE_IS_A && own >= rows_left)) return;
+    const int column = WIDE_IS_A ? own : first_row + own;
+    const ColumnTerms column_terms = epilogue.column_terms(column);
+    for (u32 i = first; i < (WIDE_IS_A ? rows_left : thin_rows); i += down) {
+      const int w = WIDE_IS_A ? i : own, t = WIDE_IS_A ? own : i, row = WIDE_IS_A ? first_row + i : i;
       Sum sum = sum_of(0, t, w);
       for (int plane = 1; plane < planes; ++plane) sum = plus(sum, sum_of(plane, t, w));
-      const int row = WIDE_IS_A ? first_row + w : t, column = WIDE_IS_A ? t : first_row + w;
-      const auto value = epilogue.apply(sum, row, column, epilogue.row_terms(row), epilogue.column_terms(column));
+      const auto value = epilogue.apply(sum, row, column, epilogue.row_terms(row), column_terms);
       Run<OutFormat, 1> result = {};
       result.put(0, encode<OutFormat>(value));
       problem.out.store<OUT_ALIGNMENT>(start, row, column, result, 1);

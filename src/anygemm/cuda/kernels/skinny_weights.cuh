@@ -8,6 +8,7 @@
 
 struct Parameters {
   i64 row_planes, panel_turns, pitch;  // A panel lasts an even number of turns; `pitch` is the bytes of one of its rows.
+  i64 row_threads_log2;                // How many threads stage one row.
   Problem problem;
 };
 
@@ -23,6 +24,10 @@ constexpr int THIN_EIGHTS = TILE_THIN / 8;
 constexpr int BLOCK = WideScaling::block_columns == WHOLE_AXIS ? STEP : WideScaling::block_columns;
 constexpr bool SCALES_SUMS = WideScaling::has_scale && BLOCK % (4 * CHUNK) == 0;
 constexpr int CHUNK_SCALES = ceil_div(CHUNK, BLOCK);
+
+// An MXFP4 scale of at most 2, as nearly all are, can also correct the bias of the codes: one multiplication, not two.
+constexpr bool MAY_FOLD_BIAS = is_fp4_to_bfloat<WideFormat, MathFormat> && !SCALES_SUMS &&
+                               WideScaling::Scale::family == Family::FLOAT && WideScaling::Scale::mantissa_bits == 0;
 
 // ---- The activations
 
@@ -41,17 +46,22 @@ INLINE int staged(int unit) { return 16 * (unit ^ (unit >> 2 & 2)); }
 // One thread's part in staging a panel: the same unit of some rows.
 class Panel {
   const u32 start;
-  const int rows, pitch, first_element, units;
+  const int rows, pitch, shift, first_element, units;
 
   template <class Visit> INLINE void for_own_units(Visit visit) const {
-    const int across = smaller<int>(units, blockDim.x), down = blockDim.x / across, first_row = threadIdx.x / across;
+    const int down = blockDim.x >> shift, first_row = threadIdx.x >> shift;
     if (first_row >= down) return;
-    for (int unit = threadIdx.x - first_row * across; unit < units; unit += across) visit(unit, first_row, down);
+    for (int unit = threadIdx.x - (first_row << shift); unit < units; unit += 1 << shift) visit(unit, first_row, down);
   }
 
  public:
-  INLINE Panel(u32 start, int rows, int pitch, int first_step, int steps)
-      : start(start), rows(rows), pitch(pitch), first_element(first_step * STEP), units(steps * STEP_UNITS) {}
+  INLINE Panel(const Parameters& parameters, u32 start, int rows, int first_step, int steps)
+      : start(start),
+        rows(rows),
+        pitch(parameters.pitch),
+        shift(parameters.row_threads_log2),
+        first_element(first_step * STEP),
+        units(steps * STEP_UNITS) {}
 
   INLINE void fetch(const char* matrix, i64 row_stride, int k) const {
     for_own_units([&](int unit, int row, int down) {
@@ -86,6 +96,14 @@ struct Step {
   INLINE Scale::Reader::Codes codes(int round, int row, int part) const {
     if constexpr (SCALES_SUMS) return from_lane(scales[0][row][0], lane_index() / 4 * 4 + round);
     else return scales[round][row][part * CHUNK_SCALES / PARTS];
+  }
+
+  INLINE bool folds_bias() const {
+    u32 largest = 0;
+    UNROLL for (const auto& round : scales)
+      UNROLL for (const auto& row : round)
+        UNROLL for (const auto& block : row) largest = larger<u32>(largest, block.scale);
+    return __all_sync(~0u, largest <= 128);
   }
 };
 
@@ -127,7 +145,7 @@ class Stream {
 
 // `thin` is where the lane's first unit of this step lies in each of its rows, and then its third.
 // The rest are at fixed distances from those.
-INLINE void multiply(Sum (&sums)[THIN_EIGHTS][4], const Step& step, const u32 (&thin)[THIN_EIGHTS][2]) {
+template <bool FOLDS_BIAS> INLINE void multiply(Sum (&sums)[THIN_EIGHTS][4], const Step& step, const u32 (&thin)[THIN_EIGHTS][2]) {
   constexpr int PAIRS_PER_WORD = 16 / WideFormat::bits;
   UNROLL for (int round = 0; round < ROUNDS; ++round) {
     Sum round_sums[THIN_EIGHTS][4] = {};
@@ -140,9 +158,13 @@ INLINE void multiply(Sum (&sums)[THIN_EIGHTS][4], const Step& step, const u32 (&
         if (part == 0 || !SCALES_SUMS) codes[i] = step.codes(round, i, part);
         const Scale scale = Scale::of(codes[i]);
         UNROLL for (int p = 0; p < 4; ++p) {
-          const u32 bits = words[(4 * part + p) / PAIRS_PER_WORD] >> p % PAIRS_PER_WORD * WideFormat::bits;
-          const u32 pair = decode_pair<WideFormat, MathFormat>(bits);
-          pairs[i][p] = SCALES_SUMS ? scale.centre(pair) : scale.apply(pair);
+          const u32 word = words[(4 * part + p) / PAIRS_PER_WORD], shift = p % PAIRS_PER_WORD * WideFormat::bits;
+          if constexpr (FOLDS_BIAS) {
+            pairs[i][p] = multiply_pairs<MathFormat>(place_fp4(word, shift), (codes[i].scale + 126) * both_halves(1 << 7));
+          } else {
+            const u32 pair = decode_pair<WideFormat, MathFormat>(word, shift);
+            pairs[i][p] = SCALES_SUMS ? scale.centre(pair) : scale.apply(pair);
+          }
         }
       }
       UNROLL for (int j = 0; j < THIN_EIGHTS; ++j) {
@@ -177,7 +199,7 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_PLANES, 1) KERNEL_NAME(co
   Stream stream(problem, block, block.first_row + 16 * row_plane, step, teams);
 
   const auto panel_at = [&](int step, u32 start) {
-    return Panel(start, block.thin_rows, pitch, step, smaller(panel_steps, end - step));
+    return Panel(parameters, start, block.thin_rows, step, smaller(panel_steps, end - step));
   };
   const auto fetch = [&](int step, u32 start) {
     panel_at(step, start).fetch(block.thin.start(problem.batch, place[2]), block.thin.row_stride, problem.k);
@@ -207,7 +229,8 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_PLANES, 1) KERNEL_NAME(co
     while (step < panel_end) {
       UNROLL for (Step& loaded : steps) {
         if (step >= panel_end) break;
-        multiply(sums, loaded, thin);
+        if (MAY_FOLD_BIAS && loaded.folds_bias()) multiply<MAY_FOLD_BIAS>(sums, loaded, thin);
+        else multiply<false>(sums, loaded, thin);
         if (step + 2 * teams < end) stream.load(loaded);
         step += teams;
         UNROLL for (auto& row : thin) row[0] += teams * 2 * STEP, row[1] += teams * 2 * STEP;

@@ -26,8 +26,19 @@ INLINE u32 mask_and_flip(u32 x, u32 mask, u32 flip) {
   return result;
 }
 
-// The codes lie at the low end of each half of `x`; its other bits may be anything.
-template <class F, class M> INLINE u32 decode_pair(u32 x) {
+template <class F, class M> constexpr bool is_fp4_to_bfloat = F::family == Family::FLOAT && F::bits == 4 && is_bfloat<M>;
+
+// Two e2m1 codes as bfloat16 values that are 2^126 times too small. One multiplication copies each code to the
+// place of the exponent and to that of the sign.
+INLINE u32 place_fp4(u32 x, int shift) {
+  const int up = shift % 8;
+  return (x >> (shift - up) & 0x000F000F << up) * ((1 << 6 | 1 << 12) >> up) & 0x81C081C0;
+}
+
+// The codes lie `shift` bits up in each half of `x`; its other bits may be anything.
+template <class F, class M> INLINE u32 decode_pair(u32 x, int shift = 0) {
+  if constexpr (is_fp4_to_bfloat<F, M>) return multiply_pairs<M>(place_fp4(x, shift), powers_of_two<M>(126));
+  x >>= shift;
   constexpr u32 CODES = both_halves((1 << F::bits) - 1), TOP = both_halves(1 << (F::bits - 1));
   constexpr u32 WHOLE = powers_of_two<M>(M::mantissa_bits);  // From here on, the mantissa counts whole numbers.
   if constexpr (F::family != Family::FLOAT && F::bits <= M::mantissa_bits) {
@@ -44,12 +55,7 @@ template <class F, class M> INLINE u32 decode_pair(u32 x) {
   } else {
     // Put the fields where M has them; one multiplication then corrects the bias, for subnormals too.
     constexpr int FIELD_SHIFT = M::mantissa_bits - F::mantissa_bits, SIGN_SHIFT = 16 - F::bits;
-    u32 bits;
-    if constexpr (SIGN_SHIFT - FIELD_SHIFT >= F::bits) {
-      bits = (x & CODES) * (1 << FIELD_SHIFT | 1 << SIGN_SHIFT) & ((CODES ^ TOP) << FIELD_SHIFT | SIGN_BITS);
-    } else {
-      bits = (x & (CODES ^ TOP)) * (1 << FIELD_SHIFT) + (x & TOP) * (1 << SIGN_SHIFT);
-    }
+    u32 bits = (x & (CODES ^ TOP)) * (1 << FIELD_SHIFT) + (x & TOP) * (1 << SIGN_SHIFT);
     if constexpr (F::specials == Specials::NAN_ONLY) bits |= ((x & (CODES ^ TOP)) + both_halves(1) & TOP) * 0xFF;
     return multiply_pairs<M>(bits, powers_of_two<M>(M::bias - F::bias));
   }

@@ -26,7 +26,6 @@ class SkinnyWeightsKernel(ThinKernel):
 
     row_planes: int
     teams: int
-    panel: int = _PANEL_BYTES
 
     @property
     def tile_wide(self) -> int:
@@ -45,7 +44,7 @@ class SkinnyWeightsKernel(ThinKernel):
     @property
     def panel_turns(self) -> int:
         """An even number, because a plane's two sets of registers take turns."""
-        wanted = self.panel // max(self.sides[1].rows, 1) // self.turn_bytes // 2 * 2
+        wanted = _PANEL_BYTES // max(self.sides[1].rows, 1) // self.turn_bytes // 2 * 2
         return min(max(wanted, 2), round_up(ceil_div(self.split_steps, self.teams), 2))
 
     @property
@@ -90,7 +89,8 @@ class SkinnyWeightsKernel(ThinKernel):
         )
         planes = self.row_planes * self.teams
         shared_bytes = max(self.staging_bytes, planes * self.tile_thin * 20 * 4)
-        fields = [self.row_planes, self.panel_turns, self.pitch, *problem.fields()]
+        row_threads = min(self.pitch // 16, 32 * planes)
+        fields = [self.row_planes, self.panel_turns, self.pitch, row_threads.bit_length() - 1, *problem.fields()]
         return Launch(source, self.blocks, (32 * planes, 1), fields, shared_bytes=shared_bytes)
 
 
