@@ -91,4 +91,4 @@ if not TYPE_CHECKING:  # A type checker would take any misspelt name for a lazy 
         return value
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return list(__all__)  # Without the modules that implement them.

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from anygemm.arrays.services import services
+from anygemm.arrays.tensor import exact_values
 from anygemm.contract.descriptor import Activation, BitOp
+from anygemm.contract.precision import PrecisionGuarantee
 from anygemm.contract.preference import Preference
 from anygemm.devices import gpu_memory
 from anygemm.dispatch import Options, clear_caches, multiply, plan_for
@@ -131,3 +133,4 @@ def get_instruction_set() -> str:
 
 services.matmul = matmul
 services.gpu_memory = gpu_memory
+PrecisionGuarantee._read = exact_values

@@ -25,7 +25,7 @@ def gpu_memory() -> ModuleType:
 def parse_device(device: object, default_gpu: int = 0) -> Device:
     """Read a `device=` argument; `default_gpu` is what a plain "cuda" means."""
     name = str(device).lower()
-    if name == "cpu":
+    if re.fullmatch(r"cpu(:\d+)?", name):  # JAX numbers its CPU devices.
         return HOST
     if re.fullmatch(r"sm_\d+[af]?", name):
         return name

@@ -47,6 +47,7 @@ def view(
 
     Args:
         data: An array of any library, or `bytes`. Packed formats may lie in integers of any width, lowest bits first.
+            A Tensor keeps its shape, packed axis and bit order under a format of the same width.
         format: A format, or sentence-transformers' "ubinary" or "binary" (which needs a copy).
         shape: The shape in elements, where rows are padded or `data` is flat.
         axis: The packed axis.
@@ -60,7 +61,7 @@ def view(
     """
     if bitorder not in ("little", "big"):
         raise InvalidProblem(f"bitorder is {bitorder!r}; use 'little' or 'big'")
-    data = _array_to_view(data)
+    tensor, data = data if isinstance(data, Tensor) else None, _array_to_view(data)
     raw = _items(data)
     if isinstance(format, str) and (name := format.lower()) in _EMBEDDING_BYTES:
         if raw.format is not _EMBEDDING_BYTES[name]:
@@ -70,6 +71,11 @@ def view(
             raw = _items(data)
         format, bitorder = Format.bin, "big"
     format = Format(format)
+    if tensor is not None and tensor.format.bits == format.bits:
+        own = tensor._reading
+        bitorder = "big" if own.bitorder == "big" else bitorder
+        if shape is None and axis == -1 and own.axis is not None:
+            shape, axis = tensor.shape, -3 - own.axis if tensor._transposed and own.axis >= -2 else own.axis
     if bitorder == "big" and format is not Format.bin:
         raise InvalidProblem(f"bitorder is 'big', which is for bin alone; {format} is packed lowest bits first")
 
@@ -151,6 +157,8 @@ def _convert_on_gpu(source: Buffer, destination: Storage, pointer: int, stream: 
 
 def _array_to_view(data: Any) -> Any:
     if isinstance(data, Tensor):
+        if data._scales:
+            raise InvalidProblem("data has scales, which a view would drop; pass data.data, or use ag.cast for values")
         return data.data
     if isinstance(data, Opaque):
         raise InvalidProblem("data is a prepared weight, whose bytes are private; view the original, or ag.dequantize")
@@ -176,6 +184,10 @@ def _is_repacked(raw: Storage, format: Format) -> bool:
     if format.is_packed and raw.packed_axis is None and raw.format.family not in ("signed", "unsigned"):
         raise InvalidProblem(
             f"data is {raw.format}, not packed bytes; use ag.cast(data, '{format}') to pack its values"
+        )
+    if raw.format.family == format.family == "float" and format.bits != raw.format.bits:
+        raise InvalidProblem(
+            f"data is {raw.format}, whose bytes are not {format} numbers; use ag.cast(data, '{format}') for its values"
         )
     return format.bits != 8 * raw.slot_bytes
 

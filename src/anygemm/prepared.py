@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from anygemm.arrays.library import HOST, Buffer, device_name
 from anygemm.arrays.registry import SIGNERS
@@ -40,6 +41,11 @@ class Prepared(Opaque):
         return self._tensor.shape
 
     @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self._tensor.ndim
+
+    @property
     def nbytes(self) -> int:
         """The memory that it holds, scales and padding included."""
         arrays = [self._tensor._array, *(self._scales.parts if self._scales else ())]
@@ -60,6 +66,9 @@ class Prepared(Opaque):
 
     def __rmatmul__(self, other: Any) -> Any:
         return services.matmul(other, self)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return self._tensor.__array__(dtype, copy)
 
     def __repr__(self) -> str:
         buffer = describe(self, "tensor")

@@ -46,7 +46,7 @@ class NumpyLibrary(Library):
 
     def adopt(self, array: Any, name: str) -> Buffer:
         plain = array if type(array) is np.ndarray else _as_array(array, name)
-        writable = plain.flags.writeable and isinstance(array, np.ndarray | memoryview)
+        writable = plain.flags.writeable and isinstance(array, np.ndarray | memoryview | bytearray)
         swapped = not plain.dtype.isnative
         if swapped:
             plain = plain.astype(plain.dtype.newbyteorder("="))
@@ -78,7 +78,7 @@ def _as_array(value: Any, name: str) -> NDArray[Any]:
         raise InvalidProblem(f"{name} has masked elements, which a product cannot skip; use {name}.filled(0)")
     try:
         array = np.asarray(value)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidProblem(f"{name} is a {type(value).__name__} that is not an array: {error}") from error
     if array.dtype == object and not isinstance(value, np.ndarray):
         raise InvalidProblem(f"{name} is a {type(value).__name__}; use an array, a Tensor or nested lists of numbers")

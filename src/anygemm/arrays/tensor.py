@@ -121,8 +121,9 @@ class Tensor:
             raise TypeError("a Tensor with no axes has no length")
         return self.shape[0]
 
-    def __getitem__(self, rows: SupportsIndex | slice) -> Tensor:
+    def __getitem__(self, rows: SupportsIndex | slice | tuple[Any, ...]) -> Tensor:
         """One entry of the first axis, or a slice of it."""
+        rows = _first_axis_index(rows, self.ndim)
         axis = 1 if self._transposed and self.ndim == 2 else 0
         reading, count = self._reading, len(self)
         shape = list(reading.shape)
@@ -130,11 +131,11 @@ class Tensor:
         index: int | slice
         if isinstance(rows, slice):
             chosen = range(count)[rows] or range(0)
+            if chosen.step < 0 and (library := library_of(self._array).name) == "torch":
+                raise Unsupported(f"the step is {chosen.step}, but {library} cannot step backwards; flip the data")
             shape[axis] = len(chosen)
             stop = chosen.stop if chosen.stop >= 0 else None
             index = self._items_holding(chosen) if packed else slice(chosen.start, stop, chosen.step)
-        elif not hasattr(rows, "__index__") or getattr(rows, "ndim", 0) != 0:
-            raise InvalidProblem(f"a Tensor takes an integer or a slice of its first axis, not {rows!r}")
         elif packed:
             raise InvalidProblem(f"row {rows} is packed with its neighbours; slice, or use ag.dequantize")
         elif not -count <= operator.index(rows) < count:
@@ -171,16 +172,6 @@ class Tensor:
         destination = Format.float64 if dtype is not None and np.dtype(dtype) == np.float64 else Format.float32
         return np.asarray(values_of(adopt_operand(self, "tensor"), destination, to_host), dtype)
 
-    def _exact_values(self, signs: bool) -> NDArray[Any]:
-        """For error bounds: the values in float64 if there are scales, before which `signs` makes bits -1 and 1."""
-        buffer = describe(self, "tensor")
-
-        def read(each: Buffer) -> NDArray[Any]:
-            is_sign = each is buffer and signs and self.format is Format.bin and self._scales
-            return np.where(to_host(each), 1, -1) if is_sign else to_host(each)
-
-        return values_of(buffer, Format.float64, read)
-
     def __repr__(self) -> str:
         buffer = describe(self, "tensor")
         storage = buffer.storage
@@ -203,6 +194,31 @@ class Tensor:
         return "".join(f", {word}" for word in words if word)
 
 
+def _first_axis_index(index: Any, rank: int) -> SupportsIndex | slice:
+    """An integer or a slice, which `:` or `...` may follow for the other axes."""
+    first, *others = index if isinstance(index, tuple) and index else (index,)
+    sliced = [each for each in others if each is not ...]
+    is_valid = len(sliced) < max(rank, 1) and all(isinstance(each, slice) and each == slice(None) for each in sliced)
+    if isinstance(first, slice):
+        bounds = (first.start, first.stop, first.step)
+        if is_valid and all(each is None or _is_integer(each) for each in bounds) and first.step != 0:
+            return first
+    elif is_valid and _is_integer(first):
+        return operator.index(first)
+    raise InvalidProblem(
+        f"a Tensor takes an integer or a slice of its first axis, not {index!r}; slice .T for columns, "
+        "or index the result of ag.dequantize"
+    )
+
+
+def _is_integer(value: Any) -> bool:
+    try:
+        operator.index(value)
+    except TypeError:
+        return False
+    return getattr(value, "ndim", 0) == 0 and not isinstance(value, bool)
+
+
 class Opaque:
     """An operand that keeps its Tensor to itself."""
 
@@ -210,9 +226,6 @@ class Opaque:
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._scales = tensor, tensor._scales
-
-    def _exact_values(self, signs: bool) -> NDArray[Any]:
-        return self._tensor._exact_values(signs)
 
 
 def adopt(value: Any, name: str) -> Buffer:
@@ -250,6 +263,19 @@ def to_host(buffer: Buffer) -> NDArray[Any]:
     return np.array(codec.read(buffer.storage, pointer))
 
 
+def exact_values(value: Any, name: str, signs: bool) -> NDArray[Any]:
+    """For error bounds: any argument on the host, in float64 if scaled. `signs` makes scaled bits -1 and 1."""
+    if type(value) is np.ndarray:
+        return value
+    buffer = describe(value, name)
+
+    def read(each: Buffer) -> NDArray[Any]:
+        is_sign = each is buffer and signs and buffer.storage.format is Format.bin and buffer.scales
+        return np.where(to_host(each), 1, -1) if is_sign else to_host(each)
+
+    return values_of(buffer, Format.float64, read)
+
+
 def array_of(value: Any) -> Any:
     """The library's array behind an argument."""
     return value._array if type(value) is Tensor else value
@@ -259,6 +285,9 @@ def describe(value: Any, name: str) -> Buffer:
     """The buffer of any argument, with no check that it may be used."""
     if isinstance(value, Opaque):
         value = value._tensor
+    if isinstance(value, list | tuple) and any(isinstance(each, Tensor | Opaque) for each in value):
+        # NumPy would decode them to floats on the host, even from a GPU.
+        raise InvalidProblem(f"{name} is a list of Tensors; stack the arrays first, then view, cast or quantize them")
     if not isinstance(value, Tensor):
         return library_of(value).adopt(value, name)
     buffer = library_of(value._array).adopt(value._array, name)

@@ -6,6 +6,7 @@ import operator
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
+from anygemm.contract.fields import flag, whole_numbers
 from anygemm.contract.layout import Layout, Order
 from anygemm.contract.products import default_result, sum_format
 from anygemm.contract.scaling import WHOLE_AXIS, Scaling
@@ -26,6 +27,7 @@ class Epilogue:
     activation: Activation | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "alpha", flag("alpha", self.alpha, ", and give its value to GemmArgs"))
         for name in ("c_format", "bias_format"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, Format(getattr(self, name)))
@@ -91,7 +93,10 @@ class GemmDescriptor:
         b_scaling: Scaling | None = None,
     ) -> None:
         m, n, k = _size("m", m), _size("n", n), _size("k", k)
-        batch = tuple(_size("batch", size) for size in batch)
+        batch = tuple(_size("batch", size) for size in whole_numbers("batch", batch))
+        grouped = flag("grouped", grouped)
+        if not isinstance(epilogue, Epilogue | None):
+            raise InvalidProblem(f"epilogue is {epilogue!r}; use ag.Epilogue(...), or None")
         if grouped and len(batch) != 1:
             raise InvalidProblem(f"batch is {batch}; a grouped product needs batch=(groups,)")
         a, b, epilogue = Format(a_format), Format(b_format), epilogue or Epilogue()

@@ -6,6 +6,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
+from anygemm.contract.fields import whole_numbers
 from anygemm.errors import InvalidProblem
 from anygemm.formats.storage import BitOrder, Storage
 from anygemm.formats.table import Format
@@ -33,8 +36,17 @@ class Layout:
     def __post_init__(self) -> None:
         if self.order not in ("row", "column", "strided"):
             raise InvalidProblem(f"a layout's order is {self.order!r}; use 'row', 'column' or 'strided'")
-        if self.alignment < 1 or self.alignment & (self.alignment - 1):
-            raise InvalidProblem(f"a layout's alignment is {self.alignment}; use a power of two")
+        if (
+            not isinstance(self.alignment, int | np.integer)
+            or self.alignment < 1
+            or self.alignment & (self.alignment - 1)
+        ):
+            raise InvalidProblem(f"a layout's alignment is {self.alignment!r}; use a power of two")
+        if self.packed_axis is not None and not (isinstance(self.packed_axis, int) and self.packed_axis < 0):
+            raise InvalidProblem(f"a layout's packed_axis is {self.packed_axis!r}; count from the end, as -1 or -2")
+        if self.bitorder not in ("little", "big"):
+            raise InvalidProblem(f"a layout's bitorder is {self.bitorder!r}; use 'little' or 'big'")
+        object.__setattr__(self, "broadcast", whole_numbers("a layout's broadcast", self.broadcast))
 
     @classmethod
     def of(cls, storage: Storage, pointer: int, prefer: Order = "row") -> Layout:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -40,30 +41,34 @@ class PrecisionGuarantee:
     _descriptor: GemmDescriptor = field(repr=False)
     # The error of the sum, operand rounding included, as a share of the sum of |a| * |b|. 0 for integer sums.
     _relative_sum_error: float = field(repr=False)
+    # Reads an argument of any library. `anygemm.api` fills it in, because this layer may not import arrays.
+    _read: ClassVar[Callable[[Any, str, bool], Values]]
 
     def error_bound(
         self,
-        a: ArrayLike,
-        b: ArrayLike,
+        a: Any,
+        b: Any,
         *,
         alpha: complex | None = None,
         beta: complex | None = None,
-        c: ArrayLike | None = None,
-        bias: ArrayLike | None = None,
-        offsets: ArrayLike | None = None,
+        c: Any = None,
+        bias: Any = None,
+        offsets: Any = None,
     ) -> NDArray[np.float64]:
         """The most that each element can differ from the exact result, clamped to the result format's range.
 
-        Takes the arguments of the product as anything that `numpy.asarray` reads, and computes on the host. The
+        Takes the arguments of the product as `matmul` does, on any device, and computes on the host. The
         bound is 0 where the result is exact, and infinite where a step may overflow or meet a NaN. It leaves room
         for an "exact" result that was itself computed in float64. For a `bool` or `bin` result it is 1 where the
         truth value is in doubt, and otherwise 0. A scaled operand is its Tensor, or an array of its values.
         """
         descriptor = self._descriptor
         signs, beta = descriptor.bit_op == "sign", 1 if beta is None else beta
-        a, b = _values(a, signs), _values(b, signs)
-        c = None if c is None or beta == 0 else np.asarray(c)
-        bias = None if bias is None else np.asarray(bias)
+        read = PrecisionGuarantee._read
+        a, b = read(a, "a", signs), read(b, "b", signs)
+        c = None if c is None or beta == 0 else read(c, "c", False)
+        bias = None if bias is None else read(bias, "bias", False)
+        offsets = None if offsets is None else read(offsets, "offsets", False)
         if a.ndim == 0 or b.ndim == 0 or not a.shape[-1] == b.shape[-min(b.ndim, 2)] == descriptor.k:
             raise InvalidProblem(f"a is {a.shape} and b is {b.shape}; pass the plan's operands, with K={descriptor.k}")
         for name, missing in (
@@ -73,12 +78,19 @@ class PrecisionGuarantee:
         ):
             if missing:
                 raise InvalidProblem(f"the plan takes {name}, so its error bound depends on it; pass {name}=")
+        for name, unplanned in (
+            ("alpha", alpha is not None and not descriptor.epilogue.alpha),
+            ("c", c is not None and not descriptor.epilogue.c_format),
+            ("bias", bias is not None and not descriptor.epilogue.bias_format),
+        ):
+            if unplanned:
+                raise InvalidProblem(f"{name} is given, but the plan has no {name}; pass it to ag.plan as well")
 
         with np.errstate(all="ignore"):
             if offsets is None:
                 return self._bound(a, b, alpha, beta, c, bias)
             bound, start = np.zeros((len(a), b.shape[-1])), 0
-            for group, end in enumerate(np.asarray(offsets).tolist()):
+            for group, end in enumerate(offsets.tolist()):
                 rows, start = slice(start, end), end
                 group_c = None if c is None else np.broadcast_to(c, bound.shape)[rows]
                 group_bias = bias[group] if bias is not None and bias.ndim == 2 else bias
@@ -217,11 +229,6 @@ class _Estimate(NamedTuple):
             pinned = (value - error > largest) | (value + error < lowest)
             value, error = np.clip(value, lowest, largest), np.where(pinned, 0.0, error)
         return _Estimate(value, error).rounded(format)
-
-
-def _values(operand: Any, signs: bool) -> Values:
-    """`numpy.asarray` would round a scaled Tensor's values, and take its bits for 0 and 1."""
-    return np.asarray(operand._exact_values(signs) if hasattr(operand, "_exact_values") else operand)
 
 
 def _widen(values: Values) -> Values:

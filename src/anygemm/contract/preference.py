@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from anygemm.contract.fields import flag
 from anygemm.contract.planes import InputLoadFlow, PlaneFlowPartition
 from anygemm.errors import InvalidProblem
 
@@ -31,6 +32,8 @@ class Preference:
     batch_invariant: bool = False
 
     def __post_init__(self) -> None:
+        for name in ("fast_accumulate", "batch_invariant"):
+            object.__setattr__(self, name, flag(name, getattr(self, name)))
         limit, flows = self.max_workspace_bytes, self.load_flows
         if limit is not None and (not hasattr(limit, "__index__") or limit < 0):
             raise InvalidProblem(f"max_workspace_bytes is {limit!r}; use a whole number, 0 or more")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from anygemm.contract.fields import whole_numbers
 from anygemm.errors import InvalidProblem
 from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
@@ -30,8 +31,8 @@ class Scaling:
         for name in ("scale_format", "zero_format", "global_scale_format", "group_index_format"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, Format(getattr(self, name)))
-        object.__setattr__(self, "block", tuple(self.block))
-        if len(self.block) != 2 or not all(isinstance(size, int) and (size > 0 or size == -1) for size in self.block):
+        object.__setattr__(self, "block", whole_numbers("block", self.block))
+        if len(self.block) != 2 or not all(size > 0 or size == -1 for size in self.block):
             raise InvalidProblem(f"block is {self.block!r}; use two sizes, each positive or -1 for the whole axis")
         if self.group_axis not in ((-1, -2) if self.group_index_format else (None,)):
             raise InvalidProblem(f"group_axis is {self.group_axis!r}; it is -1 or -2 with a group index, else None")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import difflib
 import enum
 from typing import Literal
@@ -77,6 +78,8 @@ class Format(enum.StrEnum):
         name = _spelling(value)
         if name in _NAMES:
             return _NAMES[name]
+        if name in _SCHEMES:
+            raise InvalidProblem(f"{name!r} is not an element format; {_SCHEMES[name]}")
         nearest = difflib.get_close_matches(name, _NAMES, n=1)
         remedy = f"did you mean {nearest[0]!r}?" if nearest else f"the formats are {', '.join(cls)}"
         raise InvalidProblem(f"unknown format {name!r}; {remedy}")
@@ -181,7 +184,8 @@ class ElementKind(enum.Enum):
 def _spelling(value: object) -> str:
     """The lower-case name of a string, a scalar type or any library's dtype."""
     if isinstance(value, type):  # np.int8, ml_dtypes.bfloat16, float; JAX's scalar types carry a dtype.
-        value = np.dtype(value)
+        with contextlib.suppress(TypeError):  # An abstract type, such as np.floating.
+            value = np.dtype(value)
     return (value.name if isinstance(value, np.dtype) else str(value)).lower().removeprefix("torch.")
 
 
@@ -202,6 +206,14 @@ _ALIASES = {
     Format.complex128: "c128",
     **{each: f"s{each.bits} i{each.bits}" for each in Format if each.family == "signed"},
     **{each: f"u{each.bits}" for each in Format if each.family == "unsigned"},
+}
+# Names that callers take for formats. The nearest format would silently lack their scales or their bit order.
+_SCHEMES = {
+    **{
+        recipe: f"make it with ag.quantize(x, '{recipe}'), or view its codes as '{codes}' with scale and block"
+        for recipe, codes in {"mxfp4": "e2m1", "mxfp6": "e2m3", "mxfp8": "e4m3", "nvfp4": "e2m1"}.items()
+    },
+    **{name: f"read such bytes with ag.view(data, '{name}'), or use 'bin'" for name in ("binary", "ubinary")},
 }
 _NAMES = {
     name: each for each in Format for name in (str(each), each.dtype_name, *_ALIASES.get(each, "").split()) if name
