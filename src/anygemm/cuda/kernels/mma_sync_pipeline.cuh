@@ -50,54 +50,99 @@ template <int ROWS, int FIRST_STAGED_ROW, Flow FLOW, Flow OWN_FLOW> class Loader
 
 INLINE u32 following(u32 stage) { return stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES; }
 
+// __syncthreads must be one instruction for the whole block, and load planes reach the barrier from their own code.
+INLINE void sync_roles() {
+  if constexpr (LOAD_PLANES == 0) __syncthreads();
+  else sync_block();
+}
+
+// One thread's copies for one tile.
+template <Flow FLOW> class Feed {
+  Loader<TILE_M, 0, A_FLOW, FLOW> a;
+  Loader<TILE_N, TILE_M, B_FLOW, FLOW> b;
+  int steps_left, last_step_bytes;
+  u32 filling = 0;
+
+ public:
+  // Starts to fill every stage but the last.
+  INLINE Feed(const Problem& problem, const Tile& tile, int plane)
+      : a(problem, problem.a, tile, tile.row, tile.row_end, plane),
+        b(problem, problem.b, tile, tile.column, problem.n, plane),
+        steps_left(tile.steps),
+        last_step_bytes(smaller<i64>(problem.k_bytes - i64(tile.first_step + tile.steps - 1) * STEP_BYTES, STEP_BYTES)) {
+    _Pragma("unroll 1") for (int i = 0; i < STAGES - 1; ++i) load_step();
+  }
+
+  // Groups are committed even when empty, so that the number in flight is a constant.
+  INLINE void load_quarter(int quarter) {
+    const bool whole = steps_left > (last_step_bytes < STEP_BYTES);
+    a.load_quarter(filling, quarter, whole);
+    b.load_quarter(filling, quarter, whole);
+    if (quarter < 3) return;
+    if (!whole && steps_left == 1) a.load_part(filling, last_step_bytes), b.load_part(filling, last_step_bytes);
+    a.advance(), b.advance();
+    commit_copies();
+    filling = following(filling);
+    --steps_left;
+  }
+
+  INLINE void load_step() {
+    UNROLL for (int quarter = 0; quarter < 4; ++quarter) load_quarter(quarter);
+  }
+};
+
+// The last stage is free for `finish`, while the others fill for the next tile.
+constexpr int SCRATCH_OFFSET = (STAGES - 1) * STAGE_BYTES;
+
+// Loading the next tile during `finish` takes registers, which CUDA cores and fp8 promotion cannot spare.
+constexpr bool STARTS_EARLY = ON_TENSOR_CORES && !(AFormat::family == Family::FLOAT && AFormat::bits == 8);
+
+// `meanwhile` runs between the tile's last step and `finish`.
+template <Flow FLOW, class Work, class Finish>
+INLINE void run_tile(const Tile tile, Feed<FLOW>& feed, int plane, Work meanwhile, Finish finish) {
+  u32 reading = (STAGES - 1) * STAGE_BYTES;
+  const auto await_next = [&] {
+    await_copies<STAGES - 2>();
+    sync_roles();
+    return reading = following(reading);
+  };
+  await_next();
+
+  if constexpr (FLOW == Flow::MAIN_ONLY) {
+    const int index = Roles::compute_index(plane);
+    const int row = index % (TILE_M / PLANE_M) * PLANE_M, column = index / (TILE_M / PLANE_M) * PLANE_N;
+    Sums sums = {};
+    Multiplier multiplier(row, TILE_M + column);
+    const auto refill = [&](int quarter) { feed.load_quarter(quarter); };
+    _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step) multiplier.multiply(sums, reading, refill, await_next);
+    sync_roles();  // A plane fetches one slice past its last step.
+    meanwhile();
+    finish(sums, tile, tile.row + row, tile.column + column, index);
+  } else {
+    _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step) feed.load_step(), await_next();
+    sync_roles();
+    meanwhile();
+  }
+}
+
 // The life of a plane: a compute plane's flow is MAIN_ONLY, and a load plane's is LOAD_ONLY.
 template <Flow FLOW, class Order, class Finish> INLINE void run_plane(const Problem& problem, int plane, Finish finish) {
   Order schedule(problem);
-  for (Tile tile; schedule.next(tile);) {
-    Loader<TILE_M, 0, A_FLOW, FLOW> a(problem, problem.a, tile, tile.row, tile.row_end, plane);
-    Loader<TILE_N, TILE_M, B_FLOW, FLOW> b(problem, problem.b, tile, tile.column, problem.n, plane);
-    const int last_step_bytes = smaller<i64>(problem.k_bytes - i64(tile.first_step + tile.steps - 1) * STEP_BYTES, STEP_BYTES);
-    int steps_to_load = tile.steps;
-    u32 filling = 0, reading = 0;
-
-    // Groups are committed even when empty, so that the number in flight is a constant.
-    const auto refill = [&](int quarter) {
-      const bool whole = steps_to_load > (last_step_bytes < STEP_BYTES);
-      a.load_quarter(filling, quarter, whole);
-      b.load_quarter(filling, quarter, whole);
-      if (quarter < 3) return;
-      if (!whole && steps_to_load == 1) a.load_part(filling, last_step_bytes), b.load_part(filling, last_step_bytes);
-      a.advance(), b.advance();
-      commit_copies();
-      filling = following(filling);
-      --steps_to_load;
+  Tile tile;
+  if constexpr (STARTS_EARLY) {
+    bool more = schedule.next(tile);
+    if (!more) return;
+    Feed<FLOW> feed(problem, tile, plane);
+    const auto start_next = [&] {
+      more = schedule.next(tile);
+      if (more) feed = Feed<FLOW>(problem, tile, plane);
     };
-    const auto refill_all = [&] {
-      UNROLL for (int quarter = 0; quarter < 4; ++quarter) refill(quarter);
-    };
-    const auto await_stage = [] {
-      await_copies<STAGES - 2>();
-      sync_block();
-    };
-    const auto await_next = [&] {
-      await_stage();
-      return reading = following(reading);
-    };
-
-    _Pragma("unroll 1") for (int i = 0; i < STAGES - 1; ++i) refill_all();
-    await_stage();
-
-    if constexpr (FLOW == Flow::MAIN_ONLY) {
-      const int index = Roles::compute_index(plane);
-      const int row = index % (TILE_M / PLANE_M) * PLANE_M, column = index / (TILE_M / PLANE_M) * PLANE_N;
-      Sums sums = {};
-      Multiplier multiplier(row, TILE_M + column);
-      _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step) multiplier.multiply(sums, reading, refill, await_next);
-      finish(sums, tile, tile.row + row, tile.column + column, index);
-    } else {
-      _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step) refill_all(), await_next();
+    while (more) run_tile(tile, feed, plane, start_next, finish);
+  } else {
+    while (schedule.next(tile)) {
+      Feed<FLOW> feed(problem, tile, plane);
+      run_tile(tile, feed, plane, [] {}, finish);
     }
-    sync_block();  // The next tile's copies overwrite the stages, which `finish` may have used.
   }
 }
 

@@ -29,7 +29,7 @@ template <class T> INLINE T from_lane(T value, int lane) {
 }
 
 // Unlike __syncthreads, this may be reached from a different branch in each plane.
-INLINE void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }
+INLINE void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 // Copies 16 bytes, if they are wanted.
 INLINE void copy_async_if(bool wanted, u32 destination, const void* source) {

@@ -17,6 +17,8 @@ class SkinnyBlock {
         thin(WIDE_IS_A ? problem.b : problem.a),
         wide_rows(WIDE_IS_A ? problem.m : problem.n),
         thin_rows(WIDE_IS_A ? problem.n : problem.m) {
+    first_row = blockIdx.x * tile_rows, split = batch = 0;
+    if (u64(blockIdx.x) * tile_rows < wide_rows) return;  // The usual case; divisions would delay the first load.
     const u32 tiles = ceil_div<u32>(wide_rows, tile_rows), splits = problem.splits;
     first_row = blockIdx.x % tiles * tile_rows;
     split = blockIdx.x / tiles % splits;

@@ -7,8 +7,9 @@
 #include "weights.cuh"
 
 struct Parameters {
-  i64 row_planes, panel_turns, pitch;  // A panel lasts an even number of turns; `pitch` is the bytes of one of its rows.
-  i64 row_threads_log2;                // How many threads stage one row.
+  i64 row_planes, teams;
+  i64 panel_turns, pitch;  // A panel lasts an even number of turns; `pitch` is the bytes of one of its rows.
+  i64 row_threads_log2;    // How many threads stage one row.
   Problem problem;
 };
 
@@ -186,8 +187,8 @@ template <bool FOLDS_BIAS> INLINE void multiply(Sum (&sums)[THIN_EIGHTS][4], con
 extern "C" __global__ void __launch_bounds__(32 * MOST_PLANES, 1) KERNEL_NAME(const __grid_constant__ Parameters parameters) {
   // Find this plane's rows and steps.
   const Problem& problem = parameters.problem;
-  const int row_planes = parameters.row_planes, teams = blockDim.x / 32 / row_planes;
-  const int row_plane = plane_index() % row_planes, team = plane_index() / row_planes;
+  const int row_planes = parameters.row_planes, teams = parameters.teams;
+  const int team = u32(plane_index()) / row_planes, row_plane = plane_index() - team * row_planes;
   SkinnyBlock block(problem, 16 * row_planes);
   __shared__ u32 place[3];  // It waits here, because the loop needs every register.
   if (threadIdx.x == 0) place[0] = block.first_row, place[1] = block.split, place[2] = block.batch;

@@ -81,8 +81,8 @@ class MmaSyncKernel(TiledKernel):
         route = self.task.route
         sums = self.plane_m * self.plane_n // 32 * route.accumulator.bits // 32
         fragments = (self.plane_m + self.plane_n) // 2 if self.on_tensor_cores else self.plane_m // 2 + 32
-        two_steps = self.task.promotes or (route.counts_differences and route.instruction.popcount == "and")
-        temporaries = 96 if route.instruction.emulated else 48 if two_steps else 0
+        two_ands = route.counts_differences and route.instruction.popcount == "and"
+        temporaries = 96 if route.instruction.emulated or self.task.promotes else 48 if two_ands else 0
         available = registers_per_thread(self.planes * self.blocks_per_sm)
         return sums + fragments + temporaries + 56 <= available and self.planes <= 32
 

@@ -90,7 +90,14 @@ class SkinnyWeightsKernel(ThinKernel):
         planes = self.row_planes * self.teams
         shared_bytes = max(self.staging_bytes, planes * self.tile_thin * 20 * 4)
         row_threads = min(self.pitch // 16, 32 * planes)
-        fields = [self.row_planes, self.panel_turns, self.pitch, row_threads.bit_length() - 1, *problem.fields()]
+        fields = [
+            self.row_planes,
+            self.teams,
+            self.panel_turns,
+            self.pitch,
+            row_threads.bit_length() - 1,
+            *problem.fields(),
+        ]
         return Launch(source, self.blocks, (32 * planes, 1), fields, shared_bytes=shared_bytes)
 
 
