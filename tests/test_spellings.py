@@ -128,3 +128,12 @@ def test_a_likely_mistake_is_named(call, message):
 
 def test_the_package_lists_only_its_public_names():
     assert dir(ag) == sorted(ag.__all__)
+
+
+def test_a_forward_mode_tangent_is_not_dropped():
+    torch = pytest.importorskip("torch")
+    x = torch.ones(2, 2)
+    with torch.autograd.forward_ad.dual_level():
+        assert ag.matmul(x, x).tolist() == [[2, 2], [2, 2]]  # This call is now cached.
+        with pytest.raises(ag.Error, match="gradient"):
+            ag.matmul(torch.autograd.forward_ad.make_dual(x, x.clone()), x)

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from anygemm.arrays.library import HOST, Allocator, Buffer, Library, format_of
 from anygemm.errors import InvalidProblem, Unsupported
@@ -16,12 +17,17 @@ _FP4_PAIRS = getattr(torch, "float4_e2m1fn_x2", None)
 _is_grad_enabled = torch.is_grad_enabled
 
 
+def _needs_gradient(tensor: torch.Tensor) -> bool:
+    if tensor.requires_grad and _is_grad_enabled():
+        return True
+    # The level is read first because it is cheap: tangents exist only inside `forward_ad.dual_level()`.
+    return bool(forward_ad._current_level >= 0) and forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def _sign(tensor: torch.Tensor) -> tuple[Hashable, int]:
     pointer, dtype = tensor.data_ptr(), tensor.dtype
     # A call on a tensor that is not plain is never cached under its signature, so it always takes the full path.
-    plain = pointer and not (
-        (tensor.requires_grad and _is_grad_enabled()) or tensor.is_neg() or (dtype.is_complex and tensor.is_conj())
-    )
+    plain = pointer and not (_needs_gradient(tensor) or tensor.is_neg() or (dtype.is_complex and tensor.is_conj()))
     return (dtype, tensor.shape, tensor.stride(), tensor.device, pointer & 15, plain), pointer
 
 
@@ -73,7 +79,7 @@ class TorchLibrary(Library):
         return allocate
 
     def needs_gradient(self, array: Any) -> bool:
-        return bool(array.requires_grad) and _is_grad_enabled()
+        return _needs_gradient(array)
 
     def note_write(self, array: Any) -> None:
         torch.autograd.graph.increment_version(array)  # So that a backward pass notices a saved tensor has changed.
