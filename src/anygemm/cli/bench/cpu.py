@@ -25,6 +25,7 @@ class CpuBench:
     method = (
         "Wall clock, on the same inputs at every call. Both sides write into a result that already exists. "
         "The peers' weights are packed once, untimed; ours are prepared only where they are scaled. "
+        "Each burst follows a rest, in which the other side's threads stop spinning. "
         "Where several peers are exact, the fastest counts. No hardware limit is known."
     )
     packages: tuple[str, ...] = ("numkong", "faiss-cpu", "onnxruntime", "torch")
@@ -54,10 +55,18 @@ class CpuBench:
         ours = partial(ag.matmul, *operands, out=out)
         ours()
         samples.check(out, case.format)
-        row.timing = compare(wall_clock(ours), self._fastest_peer(row, a, w, samples), self.burst_seconds)
+        timings = {
+            name: compare(wall_clock(ours), peer, self.burst_seconds, 2 * self.burst_seconds)
+            for name, peer in self._contenders(row, a, w, samples).items()
+        }
+        if timings:
+            row.peer, row.timing = min(timings.items(), key=lambda each: each[1].ratio or 0)
+        else:
+            row.timing = compare(wall_clock(ours), None, self.burst_seconds)
 
-    def _fastest_peer(self, row: Row, a: Array, w: Array, samples: Samples) -> Timer | None:
-        fastest, least = None, float("inf")
+    def _contenders(self, row: Row, a: Array, w: Array, samples: Samples) -> dict[str, Timer]:
+        """The exact peers that may be the fastest. One trial cannot rank those that are close."""
+        peers: dict[str, tuple[Timer, float]] = {}
         for name in row.case.cpu_peers:
             try:
                 peer = PEERS[name](a, w, ag.get_num_threads())
@@ -73,9 +82,9 @@ class CpuBench:
             except Exception as error:  # Another library's fault should not cost us our own time.
                 row.peer_faults.append(f"{name}: {summarize(error)}")
             else:
-                if min(trials) < least:
-                    row.peer, fastest, least = name, timer, min(trials)
-        return fastest
+                peers[name] = timer, min(trials)
+        least = min((seconds for _, seconds in peers.values()), default=0)
+        return {name: timer for name, (timer, seconds) in peers.items() if seconds <= 2.5 * least}
 
 
 def _random(random: np.random.Generator, format: Format, rows: int, k: int) -> tuple[Array, Array]:

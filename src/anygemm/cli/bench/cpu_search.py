@@ -32,7 +32,7 @@ def measure_search(row: Row, case: SearchCase, burst_seconds: float) -> None:
             row.peer, peer = "faiss IndexBinaryFlat", _faiss(case, queries, database, answers)
         except ModuleNotFoundError as error:
             row.peer_faults.append(f"faiss: {error.name} is not installed")
-    row.timing = compare(ours, peer, burst_seconds)
+    row.timing = compare(ours, peer, burst_seconds, 2 * burst_seconds)
 
 
 def _ours(case: SearchCase, queries: Array, database: Array, answers: Answers) -> Timer:

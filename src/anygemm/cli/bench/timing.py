@@ -37,8 +37,11 @@ def wall_clock(call: Callable[[], object]) -> Timer:
     return Timer(run)
 
 
-def compare(ours: Timer, peer: Timer | None, burst_seconds: float) -> Timing:
-    """Give each side `ROUNDS` bursts of about `burst_seconds`, or of one repeat of the slower if that is longer."""
+def compare(ours: Timer, peer: Timer | None, burst_seconds: float, rest_seconds: float = 0) -> Timing:
+    """Give each side `ROUNDS` bursts of about `burst_seconds`, or of one repeat of the slower if that is longer.
+
+    On a CPU, a rest before each burst lets the other side's worker threads stop spinning.
+    """
     timers = [ours] if peer is None else [ours, peer]
     estimates = [min(timer.run(1), timer.run(1)) for timer in timers]
     repeats = [round(max(burst_seconds, *estimates) / estimate) for estimate in estimates]
@@ -46,6 +49,8 @@ def compare(ours: Timer, peer: Timer | None, burst_seconds: float) -> Timing:
     for index in range(ROUNDS):
         # A chip slows as it heats, so the sides take turns to go first.
         for side in sorted(range(len(timers)), reverse=index % 2 == 1):
+            if rest_seconds:
+                time.sleep(rest_seconds)
             times[side].append(timers[side].run(repeats[side]) / (repeats[side] * timers[side].calls))
     if peer is None:
         return Timing(statistics.median(times[0]))
