@@ -91,57 +91,34 @@ template <Flow FLOW> class Feed {
   }
 };
 
-// The last stage is free for `finish`, while the others fill for the next tile.
+// The last stage is free for `finish`: the next tile reaches it only after a barrier.
 constexpr int SCRATCH_OFFSET = (STAGES - 1) * STAGE_BYTES;
-
-// Loading the next tile during `finish` takes registers, which CUDA cores and fp8 promotion cannot spare.
-constexpr bool STARTS_EARLY = ON_TENSOR_CORES && !(AFormat::family == Family::FLOAT && AFormat::bits == 8);
-
-// `meanwhile` runs between the tile's last step and `finish`.
-template <Flow FLOW, class Work, class Finish>
-INLINE void run_tile(const Tile tile, Feed<FLOW>& feed, int plane, Work meanwhile, Finish finish) {
-  u32 reading = (STAGES - 1) * STAGE_BYTES;
-  const auto await_next = [&] {
-    await_copies<STAGES - 2>();
-    sync_roles();
-    return reading = following(reading);
-  };
-  await_next();
-
-  if constexpr (FLOW == Flow::MAIN_ONLY) {
-    const int index = Roles::compute_index(plane);
-    const int row = index % (TILE_M / PLANE_M) * PLANE_M, column = index / (TILE_M / PLANE_M) * PLANE_N;
-    Sums sums = {};
-    Multiplier multiplier(row, TILE_M + column);
-    const auto refill = [&](int quarter) { feed.load_quarter(quarter); };
-    _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step) multiplier.multiply(sums, reading, refill, await_next);
-    sync_roles();  // A plane fetches one slice past its last step.
-    meanwhile();
-    finish(sums, tile, tile.row + row, tile.column + column, index);
-  } else {
-    _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step) feed.load_step(), await_next();
-    sync_roles();
-    meanwhile();
-  }
-}
 
 // The life of a plane: a compute plane's flow is MAIN_ONLY, and a load plane's is LOAD_ONLY.
 template <Flow FLOW, class Order, class Finish> INLINE void run_plane(const Problem& problem, int plane, Finish finish) {
   Order schedule(problem);
-  Tile tile;
-  if constexpr (STARTS_EARLY) {
-    bool more = schedule.next(tile);
-    if (!more) return;
+  for (Tile tile; schedule.next(tile);) {
     Feed<FLOW> feed(problem, tile, plane);
-    const auto start_next = [&] {
-      more = schedule.next(tile);
-      if (more) feed = Feed<FLOW>(problem, tile, plane);
+    u32 reading = (STAGES - 1) * STAGE_BYTES;
+    const auto await_next = [&] {
+      await_copies<STAGES - 2>();
+      sync_roles();
+      return reading = following(reading);
     };
-    while (more) run_tile(tile, feed, plane, start_next, finish);
-  } else {
-    while (schedule.next(tile)) {
-      Feed<FLOW> feed(problem, tile, plane);
-      run_tile(tile, feed, plane, [] {}, finish);
+    await_next();
+
+    if constexpr (FLOW == Flow::MAIN_ONLY) {
+      const int index = Roles::compute_index(plane);
+      const int row = index % (TILE_M / PLANE_M) * PLANE_M, column = index / (TILE_M / PLANE_M) * PLANE_N;
+      Sums sums = {};
+      Multiplier multiplier(row, TILE_M + column);
+      const auto refill = [&](int quarter) { feed.load_quarter(quarter); };
+      _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step) multiplier.multiply(sums, reading, refill, await_next);
+      sync_roles();  // A plane fetches one slice past its last step, from a stage that is about to be reused.
+      finish(sums, tile, tile.row + row, tile.column + column, index);
+    } else {
+      _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step) feed.load_step(), await_next();
+      sync_roles();
     }
   }
 }
