@@ -2,6 +2,7 @@
 # make models    quantize a language model and an embedding model, which are downloaded
 # make test      lint, types, layers and tests (`make lint` and `make pytest` are its halves)
 # make bench     time anygemm beside its peers
+# make sanitize  run the CPU tests on a native module built with AddressSanitizer and UBSan (GCC, Linux)
 #
 # Each installs what it needs into VENV. With an empty VENV, as in `make example VENV= PYTHON=python3`, nothing is
 # downloaded: that interpreter's own packages build anygemm into build/site, and run it from there.
@@ -10,7 +11,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: example models test lint pytest bench build-offline
+.PHONY: example models test lint pytest bench sanitize build-offline
 .NOTPARALLEL:
 
 ifeq ($(VENV),)
@@ -45,6 +46,15 @@ pytest: $(call installed,test)
 
 bench: $(call installed,bench$(WITH_CUDA))
 	$(RUN) -m anygemm bench $(ARGS)
+
+# The copy of the package in build/sanitize is imported without site, or the editable install would win.
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+sanitize: $(call installed,test)
+	CXXFLAGS="$(SANITIZERS) -g1" $(RUN) -m pip install --quiet --no-deps --upgrade --target build/sanitize .
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$(CURDIR)/build/sanitize:$$($(RUN) -c 'import site; print(site.getsitepackages()[0])')" \
+		$(RUN) -S -m pytest --capture=sys -m "not gpu" --ignore tests/cpu/test_cpu_neon.py tests/cpu tests/test_properties.py \
+		tests/test_scaled_products.py tests/test_search_exact.py $(ARGS)
 
 # The stem names the extras. The install is editable, so only the native module can go out of date.
 $(VENV)/.installed-%: pyproject.toml CMakeLists.txt $(NATIVE_SOURCES) | $(VENV)/bin/pip
