@@ -5,6 +5,7 @@ Nearly every product here is K-major int8 of one shape, so that few kernels are 
 
 import numpy as np
 import pytest
+from support.devices import cuda_torch
 
 import anygemm as ag
 
@@ -19,10 +20,7 @@ SLEEP_CYCLES = 200_000_000
 
 @pytest.fixture
 def torch():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this torch has no CUDA")
-    return torch
+    return cuda_torch()
 
 
 @pytest.fixture

@@ -13,9 +13,10 @@ from anygemm.cpu import matrices
 from anygemm.cpu.arithmetic import arithmetic, product_name
 from anygemm.cpu.kernels import find_kernel, native
 from anygemm.cpu.reading import Reading, streaming
-from anygemm.cpu.route import COLUMN, COLUMNS, FIELDS, ROW, ROWS, WORKSPACE, Pieces, Summary, cut, even_part, round_up
+from anygemm.cpu.route import COLUMN, COLUMNS, FIELDS, ROW, ROWS, WORKSPACE, Pieces, Summary, cut, even_part
 from anygemm.cpu.scales import NO_ADDRESSES, BothScales, early_scalings
 from anygemm.cpu.settings import get_num_threads
+from anygemm.formats.storage import round_up
 
 # The most of one operand that is packed at a time. Allocators map anything over 32 MiB afresh for every call.
 PIECE_BYTES = 15 << 20

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.program import Geometry, Runner
 from anygemm.cpu.scales import BothScales
+from anygemm.formats.storage import round_up
 from anygemm.formats.table import Format
 
 # One row for each rectangle of the result, as `Piece` in native/nest.h: the byte offsets of the matrices of a, b,
@@ -84,8 +85,3 @@ def even_part(total: int, most: int, step: int) -> int:
     """The size of the fewest near-equal parts of `total`: a multiple of `step`, within `most` if one fits."""
     parts = -(-total // max(most // step * step, step))
     return max(round_up(-(-total // max(parts, 1)), step), step)
-
-
-def round_up(value: int, step: int) -> int:
-    """The next multiple of `step`."""
-    return -(-value // step) * step

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from anygemm.contract.scaling import Scales, Scaling
 from anygemm.cuda.runtime.launch import Address, Field, Scalar, TensorMap
-from anygemm.formats.storage import Storage
+from anygemm.formats.storage import Storage, round_up
 
 
 class Placed(NamedTuple):
@@ -75,11 +75,6 @@ class PlacedScales(NamedTuple):
 def ceil_div(dividend: int, divisor: int) -> int:
     """The quotient, rounded up."""
     return -(-dividend // divisor)
-
-
-def round_up(value: int, multiple: int) -> int:
-    """The next multiple."""
-    return ceil_div(value, multiple) * multiple
 
 
 def power_of_two(at_least: int) -> int:

@@ -10,13 +10,13 @@ from anygemm.contract.sku import gemm_sku
 from anygemm.cuda.accuracy import precision_guarantee
 from anygemm.cuda.constants import SUM_TYPES, Constants, config_header, format_type, scaling_type
 from anygemm.cuda.conversion import conversion_launch, row_counts_launch
-from anygemm.cuda.parameters import Placed, PlacedScales, Problem, batch_rank, ceil_div, round_up
+from anygemm.cuda.parameters import Placed, PlacedScales, Problem, batch_rank, ceil_div
 from anygemm.cuda.pipelines.kernel import Kernel
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Address, Launch, Launcher
 from anygemm.cuda.task import Operand
 from anygemm.errors import Unsupported
-from anygemm.formats.storage import Storage
+from anygemm.formats.storage import Storage, round_up
 from anygemm.formats.table import Format
 
 _WORKSPACE = len(Geometry._fields)  # Its place among the pointers.

@@ -10,14 +10,14 @@ import numpy as np
 from anygemm.contract.layout import FULL_ALIGNMENT
 from anygemm.cuda.constants import Constants, config_header, format_type
 from anygemm.cuda.conversion import conversion_launch
-from anygemm.cuda.parameters import Placed, batch_fields, batch_rank, ceil_div, matrix_fields, power_of_two, round_up
+from anygemm.cuda.parameters import Placed, batch_fields, batch_rank, ceil_div, matrix_fields, power_of_two
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Address, Launch, Launcher
 from anygemm.cuda.target import target_of
 from anygemm.errors import Unsupported
 from anygemm.formats.codec import encode
 from anygemm.formats.quantizing import Parts, Scheme
-from anygemm.formats.storage import Storage
+from anygemm.formats.storage import Storage, round_up
 from anygemm.formats.table import Format
 
 _SOURCE, _CODES, _SCALE, _ZERO, _GLOBAL_SCALE, _WORKSPACE = map(Address, range(6))

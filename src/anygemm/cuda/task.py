@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.layout import FULL_ALIGNMENT, Layout
 from anygemm.contract.preference import Preference
-from anygemm.cuda.parameters import ceil_div, round_up
+from anygemm.cuda.parameters import ceil_div
 from anygemm.cuda.routes import Route, Widening
 from anygemm.cuda.scaling import ScaleSplit, decodes_in_pairs, scale_splits
 from anygemm.cuda.target import Target
+from anygemm.formats.storage import round_up
 from anygemm.formats.table import Format
 
 # Strict float32 sums a longer K in ranges of this length, whatever the other sizes: its bits stay stable,

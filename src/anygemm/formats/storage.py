@@ -58,3 +58,8 @@ class Storage(NamedTuple):
             strides=(*self.strides[:-2], self.strides[-1], self.strides[-2]),
             packed_axis=-3 - self.packed_axis if self.packed_axis in (-1, -2) else self.packed_axis,
         )
+
+
+def round_up(value: int, multiple: int) -> int:
+    """The least multiple that is not below `value`."""
+    return -(-value // multiple) * multiple

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from anygemm.contract.layout import FULL_ALIGNMENT
 from anygemm.cuda.constants import Constants, config_header, format_type
 from anygemm.cuda.conversion import row_counts_launch
-from anygemm.cuda.parameters import Placed, ceil_div, power_of_two, round_up
+from anygemm.cuda.parameters import Placed, ceil_div, power_of_two
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Address, Field, Launch
 from anygemm.errors import Unsupported
 from anygemm.formats.elem import Elem
-from anygemm.formats.storage import Storage
+from anygemm.formats.storage import Storage, round_up
 from anygemm.formats.table import Format
 from anygemm.ops.axes import long_axes, memory_order, merged
 from anygemm.ops.guarantee import arithmetic

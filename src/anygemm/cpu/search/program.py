@@ -15,13 +15,13 @@ from anygemm.contract.search import SearchDescriptor, SearchPointers, SearchProg
 from anygemm.cpu.kernels import native
 from anygemm.cpu.nest import CACHE_LINE, NestRoute
 from anygemm.cpu.reading import most_streamed_rows
-from anygemm.cpu.route import COLUMN, COLUMNS, FIELDS, ROW, ROWS, Pieces, changed, cut, round_up
+from anygemm.cpu.route import COLUMN, COLUMNS, FIELDS, ROW, ROWS, Pieces, changed, cut
 from anygemm.cpu.scales import bind_scales
 from anygemm.cpu.search.counts import row_counter
 from anygemm.cpu.selection import check_preference
 from anygemm.cpu.settings import get_instruction_set, get_num_threads
 from anygemm.errors import Unsupported
-from anygemm.formats.storage import Storage
+from anygemm.formats.storage import Storage, round_up
 from anygemm.formats.table import Format
 
 LISTS_BYTES = 16 << 20  # More queries than have their lists in this take another pass over the database.

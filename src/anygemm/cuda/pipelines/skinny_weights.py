@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from anygemm.cuda.constants import Constants, config_header, format_type
-from anygemm.cuda.parameters import Problem, ceil_div, round_up
+from anygemm.cuda.parameters import Problem, ceil_div
 from anygemm.cuda.pipelines.skinny import LATENCY_CYCLES, PLANES_PER_SM, ThinKernel
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Launch
 from anygemm.cuda.task import Operand, Task
+from anygemm.formats.storage import round_up
 
 _ROW_PADDING = 16  # It puts neighbouring rows of a panel in different banks.
 _ROUNDS = 2  # Loads in a step, for each row; more would not fit the registers.
