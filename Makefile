@@ -3,6 +3,7 @@
 # make test      lint, types, layers and tests (`make lint` and `make pytest` are its halves)
 # make bench     time anygemm beside its peers
 # make sanitize  run the CPU tests on a native module built with AddressSanitizer and UBSan (GCC, Linux)
+# make installs  install the last commit from a wheel and from a git URL, and run each copy outside the checkout
 #
 # Each installs what it needs into VENV. With an empty VENV, as in `make example VENV= PYTHON=python3`, nothing is
 # downloaded: that interpreter's own packages build anygemm into build/site, and run it from there.
@@ -11,7 +12,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: example models test lint pytest bench sanitize build-offline
+.PHONY: example models test lint pytest bench sanitize installs build-offline
 .NOTPARALLEL:
 
 ifeq ($(VENV),)
@@ -55,6 +56,9 @@ sanitize: $(call installed,test)
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$(CURDIR)/build/sanitize:$$($(RUN) -c 'import site; print(site.getsitepackages()[0])')" \
 		$(RUN) -S -m pytest --capture=sys -m "not gpu" --ignore tests/cpu/test_cpu_neon.py tests/cpu tests/test_properties.py \
 		tests/test_scaled_products.py tests/test_search_exact.py $(ARGS)
+
+installs:
+	PYTHON="$(PYTHON)" tests/installs/run
 
 # The stem names the extras. The install is editable, so only the native module can go out of date.
 $(VENV)/.installed-%: pyproject.toml CMakeLists.txt $(NATIVE_SOURCES) | $(VENV)/bin/pip
