@@ -145,6 +145,7 @@ def test_a_numpy_number_is_read_at_every_call(device):
         ("bin", (300, 1024), "row", "row"),
         ("bin", (3, 7, 1001), "padded", "strided"),
         ("bin", (19, 77), "big_endian", "reversed"),
+        ("bin", (19, 1), "big_endian", "row"),
         ("bin", (19, 77), "column", "offset"),
         ("int32", (50, 8), "row", "row"),
         ("int64", (2, 9, 5), "strided", "column"),

@@ -40,7 +40,14 @@ def test_partitions_are_values():
     assert len({first(4), first(4), first(2), last(4)}) == 3
 
 
-@pytest.mark.parametrize("threshold", [-1, 1.5])
+@pytest.mark.parametrize("threshold", [-1, 1.5, True])
 def test_a_threshold_counts_planes(threshold):
     with pytest.raises(InvalidProblem, match="threshold"):
         PlaneFlowPartition.load_only_first(threshold)
+
+
+def test_an_unknown_kind_or_flow_is_refused():
+    with pytest.raises(InvalidProblem, match="kind is 'first'"):
+        PlaneFlowPartition("first", 4)
+    with pytest.raises(InvalidProblem, match="flow is 'main_only'"):
+        PlaneFlowPartition.load_only_first(4).load_index(5, "main_only")

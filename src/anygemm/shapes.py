@@ -154,6 +154,16 @@ def _fold_scales(scaled: Scaled, rows: int) -> Scaled | None:
     return scaled._replace(scales=scales).with_row_block(height)
 
 
+def broadcast(storage: Storage, shape: tuple[int, ...]) -> Storage:
+    """The same memory, repeated to a shape that it broadcasts to."""
+    added, packed = len(shape) - len(storage.shape), storage.packed_axis
+    if packed is not None and storage.shape[packed] != shape[packed]:
+        packed = None  # A stream of one element becomes one slot, which repeats.
+    kept = zip(storage.shape, shape[added:], storage.strides, strict=True)
+    strides = (0,) * added + tuple(stride if size == full else 0 for size, full, stride in kept)
+    return storage._replace(shape=shape, strides=strides, packed_axis=packed)
+
+
 def with_rank(storage: Storage, rank: int) -> Storage:
     """Add leading axes of size 1, up to this many axes."""
     added = max(rank - len(storage.shape), 0)
@@ -203,11 +213,7 @@ def _broadcast(storage: Storage, shape: tuple[int, ...], name: str) -> Storage:
     added = len(shape) - len(storage.shape)
     if added < 0 or any(size not in (1, full) for size, full in zip(storage.shape, shape[added:], strict=True)):
         raise InvalidProblem(f"{name} has shape {storage.shape}, which does not broadcast to the result's {shape}")
-    packed = storage.packed_axis
-    if packed is not None and storage.shape[packed] != shape[packed]:
-        if storage.bitorder == "big":
-            raise InvalidProblem(f"{name} cannot broadcast along its packed axis; repack it with ag.cast")
-        packed = None  # A stream of one element is that element, in the lowest bits of its slot.
-    kept = zip(storage.shape, shape[added:], storage.strides, strict=True)
-    strides = (0,) * added + tuple(stride if size == full else 0 for size, full, stride in kept)
-    return storage._replace(shape=shape, strides=strides, packed_axis=packed)
+    repeated = broadcast(storage, shape)
+    if repeated.packed_axis != storage.packed_axis and storage.bitorder == "big":  # Products read the lowest bits.
+        raise InvalidProblem(f"{name} cannot broadcast along its packed axis; repack it with ag.cast")
+    return repeated

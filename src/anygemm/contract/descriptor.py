@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from anygemm.contract.fields import flag, whole_numbers
+from anygemm.contract.fields import flag, whole_number, whole_numbers
 from anygemm.contract.layout import Layout, Order
 from anygemm.contract.products import default_result, sum_format
 from anygemm.contract.scaling import WHOLE_AXIS, Scaling
@@ -92,8 +91,8 @@ class GemmDescriptor:
         a_scaling: Scaling | None = None,
         b_scaling: Scaling | None = None,
     ) -> None:
-        m, n, k = _size("m", m), _size("n", n), _size("k", k)
-        batch = tuple(_size("batch", size) for size in whole_numbers("batch", batch))
+        m, n, k = whole_number("m", m, 0), whole_number("n", n, 0), whole_number("k", k, 0)
+        batch = tuple(whole_number("batch", size, 0) for size in whole_numbers("batch", batch))
         grouped = flag("grouped", grouped)
         if not isinstance(epilogue, Epilogue | None):
             raise InvalidProblem(f"epilogue is {epilogue!r}; use ag.Epilogue(...), or None")
@@ -161,12 +160,6 @@ def simplest_scaling(scaling: Scaling, shape: tuple[int, ...], k_axis: int | Non
         for axis, size in zip((-2, -1), scaling.block, strict=True)
     )
     return replace(scaling, block=(rows, columns))
-
-
-def _size(name: str, value: int) -> int:
-    if not hasattr(value, "__index__") or value < 0:
-        raise InvalidProblem(f"{name} is {value!r}; use a whole number, 0 or more")
-    return operator.index(value)
 
 
 def _resolve_bit_op(bit_op: BitOp | None, a: Format, b: Format, epilogue: Epilogue, scaled: bool) -> BitOp | None:

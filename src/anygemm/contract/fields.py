@@ -1,4 +1,4 @@
-"""Checks on the fields of the frozen values that callers build."""
+"""Checks on the plain values that callers pass."""
 
 import operator
 from collections.abc import Iterable
@@ -11,9 +11,21 @@ from anygemm.errors import InvalidProblem
 
 def flag(name: str, value: object, note: str = "") -> bool:
     """True or False. Anything else is a mistake that its truth value would hide."""
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, (bool, np.bool_)):
         raise InvalidProblem(f"{name} is {value!r}; use True or False{note}")
     return bool(value)
+
+
+def whole_number(name: str, value: Any, least: int | None = None) -> int:
+    """A Python integer."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool) or (least is not None and number < least):
+        limit = "" if least is None else f", {least} or more"
+        raise InvalidProblem(f"{name} is {value!r}; use a whole number{limit}")
+    return number
 
 
 def whole_numbers(name: str, values: Iterable[Any]) -> tuple[int, ...]:

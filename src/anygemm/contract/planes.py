@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
+from anygemm.contract.fields import whole_number
 from anygemm.errors import InvalidProblem
 
 PartitionKind = Literal["main_flow_only", "load_only_first", "load_only_last"]
@@ -26,8 +27,9 @@ class PlaneFlowPartition:
     threshold: int = 0
 
     def __post_init__(self) -> None:
-        if not isinstance(self.threshold, int) or self.threshold < 0:
-            raise InvalidProblem(f"the threshold is {self.threshold!r}; use a number of planes, 0 or more")
+        if self.kind not in get_args(PartitionKind):
+            raise InvalidProblem(f"kind is {self.kind!r}; use one of {', '.join(get_args(PartitionKind))}")
+        object.__setattr__(self, "threshold", whole_number("threshold", self.threshold, 0))
 
     @classmethod
     def main_flow_only(cls) -> PlaneFlowPartition:
@@ -63,6 +65,8 @@ class PlaneFlowPartition:
 
     def load_index(self, plane: int, flow: InputLoadFlow) -> int:
         """The position of `plane` among the planes that load an operand of this flow."""
+        if not isinstance(flow, InputLoadFlow):
+            raise InvalidProblem(f"flow is {flow!r}; use InputLoadFlow.MAIN_ONLY or InputLoadFlow.LOAD_ONLY")
         if flow is InputLoadFlow.MAIN_ONLY:
             return self.compute_index(plane)
         return self._index(plane, self._leader, "load")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from anygemm.contract.fields import flag
+from anygemm.contract.fields import flag, whole_number
 from anygemm.contract.planes import InputLoadFlow, PlaneFlowPartition
 from anygemm.errors import InvalidProblem
 
@@ -34,14 +34,14 @@ class Preference:
     def __post_init__(self) -> None:
         for name in ("fast_accumulate", "batch_invariant"):
             object.__setattr__(self, name, flag(name, getattr(self, name)))
-        limit, flows = self.max_workspace_bytes, self.load_flows
-        if limit is not None and (not hasattr(limit, "__index__") or limit < 0):
-            raise InvalidProblem(f"max_workspace_bytes is {limit!r}; use a whole number, 0 or more")
+        if self.max_workspace_bytes is not None:
+            limit = whole_number("max_workspace_bytes", self.max_workspace_bytes, 0)
+            object.__setattr__(self, "max_workspace_bytes", limit)
         if self.pipeline not in (None, *get_args(Pipeline)):
             raise InvalidProblem(f"pipeline is {self.pipeline!r}; use one of {get_args(Pipeline)}")
         if not isinstance(self.partition, PlaneFlowPartition | None):
             raise InvalidProblem(f"partition is {self.partition!r}; use a PlaneFlowPartition")
-        if flows is not None:
+        if (flows := self.load_flows) is not None:
             if not isinstance(flows, tuple | list) or [type(flow) for flow in flows] != [InputLoadFlow] * 2:
                 raise InvalidProblem(f"load_flows is {flows!r}; use two InputLoadFlow members, for a and for b")
             object.__setattr__(self, "load_flows", tuple(flows))

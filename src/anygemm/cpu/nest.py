@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from anygemm.contract.descriptor import GemmDescriptor
-from anygemm.contract.layout import Layout
+from anygemm.contract.layout import Layout, Order
 from anygemm.contract.program import WORKSPACE_ALIGNMENT, Geometry, Pointers, Runner
 from anygemm.cpu import matrices
 from anygemm.cpu.arithmetic import arithmetic, product_name
@@ -16,7 +17,7 @@ from anygemm.cpu.reading import Reading, streaming
 from anygemm.cpu.route import COLUMN, COLUMNS, FIELDS, ROW, ROWS, WORKSPACE, Pieces, Summary, cut, even_part
 from anygemm.cpu.scales import NO_ADDRESSES, BothScales, early_scalings
 from anygemm.cpu.settings import get_num_threads
-from anygemm.formats.storage import round_up
+from anygemm.formats.storage import Storage, round_up
 
 # The most of one operand that is packed at a time. Allocators map anything over 32 MiB afresh for every call.
 PIECE_BYTES = 15 << 20
@@ -32,6 +33,7 @@ _ROWS_AGAINST_KEPT_B = 64
 _TASKS_PER_THREAD = 4
 
 _TRANSPOSED_FIELDS = [1, 0, 2, 3, 4, COLUMN, COLUMNS, ROW, ROWS, *range(COLUMNS + 1, FIELDS)]
+_TRANSPOSED_ORDERS: dict[Order, Order] = {"row": "column", "column": "row", "strided": "strided"}
 
 NestRunner = Callable[[Pointers, complex, complex, native.Search | None], None]
 
@@ -196,37 +198,29 @@ class NestRoute:
         reading, terms, signs = self._reading, self._arithmetic, self._problem.bit_op == "sign"
         a, b = (geometry.b.mT, geometry.a) if self._transposed else (geometry.a, geometry.b.mT)
         early, late = self._split_scales(scales)
-        # An operand is flipped exactly where the other's line sums are needed.
-        a_operand, b_operand = (
-            native.Operand(
+
+        def operand(
+            storage: Storage, position: int, slots: _Slots, offset: int, factor: int, other_factor: int
+        ) -> native.Operand:
+            return native.Operand(
                 matrix=native.ScaledMatrix(matrices.matrix(storage, signs=signs), early[position]),
                 position=position,
-                flip=other_factor != 0,
+                flip=other_factor != 0,  # Exactly where the other operand's line sums are needed.
                 sum_factor=factor,
                 offset=offset,
                 slots=slots.copies,
                 slot_bytes=slots.slot_bytes,
                 panel_bytes=slots.panel_bytes,
             )
-            for storage, position, slots, offset, factor, other_factor in (
-                (a, int(self._transposed), self._a, 0, terms.a_factor, terms.b_factor),
-                (
-                    b,
-                    int(not self._transposed),
-                    self._b,
-                    self._a.copies * self._a.slot_bytes,
-                    terms.b_factor,
-                    terms.a_factor,
-                ),
-            )
-        )
+
+        a_position, b_offset = int(self._transposed), self._a.copies * self._a.slot_bytes
         task_columns = _TASK_BYTE_PRODUCTS // (self._block_rows * max(self._line_bytes, CACHE_LINE))
         if self._caches.keeps_b:
             task_columns = min(task_columns, self._caches.second // max(self._line_bytes, 1))
         return native.Nest(
             kernel=self._kernel,
-            a=a_operand,
-            b=b_operand,
+            a=operand(a, a_position, self._a, 0, terms.a_factor, terms.b_factor),
+            b=operand(b, 1 - a_position, self._b, b_offset, terms.b_factor, terms.a_factor),
             epilogue=matrices.epilogue(
                 self._descriptor,
                 geometry,
@@ -247,9 +241,8 @@ class NestRoute:
             depth_block=self._depth_block,
             task_columns=round_up(max(task_columns, 1), _COLUMN_STEP),
             keeps_b=self._caches.keeps_b and self._problem.m > self._block_rows,
-            tasks_per_thread=1
-            if reading.across
-            else _TASKS_PER_THREAD,  # Long runs of each row of b matter more than balance.
+            # Where b is read across, long runs of each of its rows matter more than balance.
+            tasks_per_thread=1 if reading.across else _TASKS_PER_THREAD,
             pieces_per_round=self._pieces_per_round if self._may_share_slots(scales) else 1,
         )
 
@@ -315,12 +308,8 @@ def _transpose(descriptor: GemmDescriptor) -> GemmDescriptor:
     """The sum of `b.T @ a.T`, without the result or the epilogue."""
 
     def turned(layout: Layout) -> Layout:
-        axis = None if layout.packed_axis is None else -3 - layout.packed_axis
-        if layout.order == "strided":
-            return Layout("strided", layout.alignment, axis, layout.bitorder, layout.broadcast)
-        return Layout(
-            "column" if layout.order == "row" else "row", layout.alignment, axis, layout.bitorder, layout.broadcast
-        )
+        axis = layout.packed_axis and -3 - layout.packed_axis
+        return replace(layout, order=_TRANSPOSED_ORDERS[layout.order], packed_axis=axis)
 
     return GemmDescriptor(
         descriptor.n,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from anygemm.cpu.arithmetic import product_name
 from anygemm.cpu.blas import BlasRoute, blas_takes
 from anygemm.cpu.nest import NestRoute
 from anygemm.cpu.reading import most_streamed_rows
-from anygemm.cpu.route import ROW, ROWS, Route, changed, whole_products
+from anygemm.cpu.route import ROW, ROWS, Route, whole_products
 from anygemm.cpu.scales import SCALE_ROUNDINGS, BothScales, bind_scales
 from anygemm.formats import codec
 from anygemm.formats.table import Format
@@ -40,7 +41,7 @@ class CpuProgram:
         self._few_rows, self._few_route = most_streamed_rows(descriptor), None
         summaries = [summary]
         if descriptor.grouped and not fixed_order and 0 < self._few_rows < min(descriptor.m, descriptor.n):
-            self._few_route = NestRoute(changed(descriptor, m=self._few_rows), instruction_set, streams=True)
+            self._few_route = NestRoute(replace(descriptor, m=self._few_rows), instruction_set, streams=True)
             summaries.append(self._few_route.summary)
             self._notes.append(f"groups of up to {self._few_rows} rows use {self._few_route.summary.kernel}")
 

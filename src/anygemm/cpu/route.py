@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.program import Geometry, Runner
 from anygemm.cpu.scales import BothScales
 from anygemm.formats.storage import round_up
@@ -74,11 +73,6 @@ def cut(pieces: Pieces, most_rows: int, most_columns: int) -> Pieces:
             pieces[:, first] += skipped
             pieces[:, size] = np.minimum(pieces[:, size] - skipped, most)
     return pieces
-
-
-def changed(descriptor: GemmDescriptor, **changes: Any) -> GemmDescriptor:
-    """The same product with these fields replaced."""
-    return GemmDescriptor(**{name: getattr(descriptor, name) for name in GemmDescriptor.__dataclass_fields__} | changes)
 
 
 def even_part(total: int, most: int, step: int) -> int:

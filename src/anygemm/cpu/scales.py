@@ -63,9 +63,8 @@ def bind_scales(descriptor: GemmDescriptor, scales: tuple[Scales, Scales]) -> Bo
 
 def needs_float64(codes: Format, scaling: Scaling) -> bool:
     """Whether float32 would lose bits of the codes or of their scales."""
-    wide_global = scaling.global_scale_format and not Format.float32.holds(scaling.global_scale_format)
-    arithmetic = scaling_format(Format.float32, codes, scaling.scale_format, scaling.zero_format)
-    return bool(wide_global) or arithmetic is Format.float64
+    formats = scaling.scale_format, scaling.zero_format, scaling.global_scale_format
+    return scaling_format(Format.float32, codes, *formats) is Format.float64
 
 
 def early_scalings(descriptor: GemmDescriptor) -> tuple[Scaling | None, Scaling | None]:

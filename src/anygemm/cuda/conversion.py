@@ -58,7 +58,7 @@ def _converter(
 ) -> Launcher:
     if scales is None:
         axes = _matrix_axes(source, destination)
-        source, destination = _rearranged(source, axes), _rearranged(destination, axes)
+        source, destination = source.rearranged(axes), destination.rearranged(axes)
     elif {source.packed_axis, destination.packed_axis} - {None, -1, -2}:
         raise Unsupported("on a GPU, a scaled tensor and its cast must each be packed along one of the last two axes")
     elif destination.packed_axis == -2:
@@ -80,15 +80,6 @@ def _matrix_axes(source: Storage, destination: Storage) -> list[int | None]:
     others = [axis for axis in axes if axis != column and (source.shape[axis] > 1 or axis == source.packed_axis)]
     row = min(others, key=lambda axis: (axis != source.packed_axis, abs(source.strides[axis])), default=None)
     return [*(axis for axis in others if axis != row), row, column]
-
-
-def _rearranged(storage: Storage, axes: list[int | None]) -> Storage:
-    """None adds an axis of one element."""
-    return storage._replace(
-        shape=tuple(1 if axis is None else storage.shape[axis] for axis in axes),
-        strides=tuple(0 if axis is None else storage.strides[axis] for axis in axes),
-        packed_axis=storage.packed_axis and axes.index(storage.packed_axis) - len(axes),
-    )
 
 
 def conversion_launch(

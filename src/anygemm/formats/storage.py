@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from anygemm.formats.table import Format
@@ -57,6 +58,16 @@ class Storage(NamedTuple):
             shape=(*self.shape[:-2], self.shape[-1], self.shape[-2]),
             strides=(*self.strides[:-2], self.strides[-1], self.strides[-2]),
             packed_axis=-3 - self.packed_axis if self.packed_axis in (-1, -2) else self.packed_axis,
+        )
+
+    def rearranged(self, axes: Sequence[int | None]) -> Storage:
+        """These axes alone, in this order, where None is a new one of size 1. Of any other, the first element stays."""
+        places = [None if axis is None else axis % len(self.shape) - len(self.shape) for axis in axes]
+        is_stream = self.packed_axis is not None and self.packed_axis in places
+        return self._replace(
+            shape=tuple(1 if axis is None else self.shape[axis] for axis in places),
+            strides=tuple(0 if axis is None else self.strides[axis] for axis in places),
+            packed_axis=places.index(self.packed_axis) - len(places) if is_stream else None,
         )
 
 

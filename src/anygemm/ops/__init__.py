@@ -6,12 +6,12 @@ Each one has a `plan` method, which takes the same arguments and gives the call'
 from collections.abc import Sequence
 from typing import Any
 
-from anygemm.errors import InvalidProblem
+from anygemm.contract.fields import flag, whole_number
 from anygemm.formats.table import Format
 from anygemm.ops.calls import KernelRequest
 from anygemm.ops.function import Function, Request
 from anygemm.ops.table import OPERATIONS
-from anygemm.ops.task import Options, whole_number
+from anygemm.ops.task import Options
 from anygemm.ops.transforms import TransformRequest
 
 __all__ = [
@@ -64,9 +64,7 @@ def _comparison(name: str, symbol: str) -> Function[...]:
 
 def _scan(name: str, what: str) -> Function[...]:
     def request(x: Any, axis: int | None = None, *, reverse: bool = False, out: Any = None) -> Request:
-        if reverse is not True and reverse is not False:
-            raise InvalidProblem(f"reverse is {reverse!r}; use True or False")
-        options = Options(None, None if axis is None else whole_number(axis, "axis"), reverse)
+        options = Options(None, None if axis is None else whole_number("axis", axis), flag("reverse", reverse))
         return KernelRequest(OPERATIONS[name], {"x": x}, out, options)
 
     return Function(request, name, f"The running {what} along `axis`, or of the flattened array, in the type of `x`.")
@@ -108,7 +106,7 @@ def scatter_add(target: Any, index: Any, values: Any, *, axis: int = 0, out: Any
     an error on the host, and is skipped on a GPU.
     """
     arguments = {"target": target, "index": index, "values": values}
-    return KernelRequest(OPERATIONS["scatter_add"], arguments, out, Options(None, whole_number(axis, "axis")))
+    return KernelRequest(OPERATIONS["scatter_add"], arguments, out, Options(None, whole_number("axis", axis)))
 
 
 bitwise_and = _binary("bitwise_and", "`a & b`, of int32, int64 or bin.")

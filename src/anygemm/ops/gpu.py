@@ -18,7 +18,8 @@ from anygemm.formats.storage import Storage, round_up
 from anygemm.formats.table import Format
 from anygemm.ops.axes import long_axes, memory_order, merged
 from anygemm.ops.guarantee import arithmetic
-from anygemm.ops.task import Task, broadcast
+from anygemm.ops.task import Task
+from anygemm.shapes import broadcast
 
 BY_VALUE = 0  # The alignment of a number that travels in place of its pointer.
 _THREADS, _PLANE = 256, 32

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from anygemm.arrays.results import result_storage
+from anygemm.contract.fields import whole_number
 from anygemm.errors import InvalidProblem
 from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
 from anygemm.ops.table import INTEGERS, Operation
+from anygemm.shapes import broadcast, with_rank
 
 _MOST_COUNTED_BITS = 2**31 - 1
 
@@ -56,27 +57,10 @@ def make_task(operation: Operation, inputs: dict[str, Storage], out: Storage | N
 def read_axis(axis: Any, shape: tuple[int, ...], name: str = "axis") -> int:
     """The axis, counted from 0."""
     rank = len(shape)
-    if not -rank <= (index := whole_number(axis, name)) < rank:
+    if not -rank <= (index := whole_number(name, axis)) < rank:
         remedy = f"use one from {-rank} to {rank - 1}" if rank else "reshape it to (1,)"
         raise InvalidProblem(f"{name} is {axis}, but the array has shape {shape}; {remedy}")
     return index % rank
-
-
-def whole_number(value: Any, name: str) -> int:
-    """The argument as an int."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise InvalidProblem(f"{name} is {value!r}; use a whole number")
-    return operator.index(value)
-
-
-def broadcast(storage: Storage, shape: tuple[int, ...]) -> Storage:
-    """The same memory, repeated to a shape. A bit stream of one element becomes one whose only slot repeats."""
-    missing = len(shape) - len(storage.shape)
-    strides = (0 if size == 1 else stride for size, stride in zip(storage.shape, storage.strides, strict=True))
-    is_stream = storage.packed_axis is not None and storage.shape[storage.packed_axis] != 1
-    return storage._replace(
-        shape=shape, strides=(*[0] * missing, *strides), packed_axis=storage.packed_axis if is_stream else None
-    )
 
 
 def _elementwise(operation: Operation, inputs: dict[str, Storage], options: Options) -> Task:
@@ -104,7 +88,7 @@ def _elementwise(operation: Operation, inputs: dict[str, Storage], options: Opti
 def _popcount(operation: Operation, inputs: dict[str, Storage], options: Options) -> Task:
     x = inputs["x"]
     operation.check(x.format, "x")
-    x = broadcast(x, x.shape or (1,))
+    x = with_rank(x, 1)
     if x.format is not Format.bin:
         shape = (*x.shape[:-1], x.shape[-1] * x.format.bits)
         x = Storage(Format.bin, shape, x.strides, x.slot_bytes, -1)
@@ -116,7 +100,7 @@ def _popcount(operation: Operation, inputs: dict[str, Storage], options: Options
 def _scan(operation: Operation, inputs: dict[str, Storage], options: Options) -> Task:
     x = inputs["x"]
     operation.check(x.format, "x")
-    x = broadcast(x, x.shape or (1,))
+    x = with_rank(x, 1)
     axis = None if options.axis is None else read_axis(options.axis, x.shape)
     shape = (int(np.prod(x.shape)),) if axis is None else x.shape
     return Task(operation, (x,), result_storage(x.format, shape), axis, options.reverse)

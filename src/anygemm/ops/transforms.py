@@ -12,6 +12,7 @@ import numpy as np
 from anygemm.arrays.library import HOST, Buffer
 from anygemm.arrays.results import Result, result_storage
 from anygemm.arrays.tensor import Opaque, Tensor, describe
+from anygemm.contract.fields import whole_number
 from anygemm.contract.sku import KernelSku
 from anygemm.cuda.target import target_of
 from anygemm.errors import InvalidProblem, Unsupported
@@ -20,7 +21,7 @@ from anygemm.formats.table import Format
 from anygemm.ops.function import Plan, order_of
 from anygemm.ops.guarantee import fft_guarantee
 from anygemm.ops.table import Operation
-from anygemm.ops.task import read_axis, whole_number
+from anygemm.ops.task import read_axis
 
 _NAMESPACES = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "jax": "jax.numpy"}
 _MOST_AXES = 3  # In one call, on every library.
@@ -103,7 +104,7 @@ class TransformRequest(NamedTuple):
             given = [2 * (shape[axis] - 1) if name == "irfft" else shape[axis] for axis in axes]
         if len(given) != len(axes):
             raise InvalidProblem(f"s is {self.lengths}, but axes is {self.axes}; give one length for each axis")
-        lengths = {axis: whole_number(length, lengths_name) for axis, length in zip(axes, given, strict=True)}
+        lengths = {axis: whole_number(lengths_name, length) for axis, length in zip(axes, given, strict=True)}
         if not name.endswith("shift") and any(length < 1 or not shape[axis] for axis, length in lengths.items()):
             raise InvalidProblem(
                 f"{lengths_name} is {self.lengths} for shape {shape}, which leaves no points to transform; "

@@ -9,7 +9,7 @@ from anygemm.arrays.library import HOST, Buffer
 from anygemm.arrays.numpy_arrays import NUMPY
 from anygemm.contract.layout import FULL_ALIGNMENT
 from anygemm.contract.search import Metric
-from anygemm.formats.storage import Storage
+from anygemm.formats.storage import Storage, round_up
 from anygemm.formats.table import Format
 from anygemm.search.chunks import chunk_rows, chunks_of, row_count, take_rows
 from anygemm.search.programs import row_counter
@@ -70,9 +70,7 @@ def _reserve(site: Site, like: Buffer, count: int, base: int, metric: Metric) ->
     """Memory for `count` rows. It is the driver's, so that it is bound to no library and no stream."""
     keeper = Site(NUMPY if site.device == HOST else DRIVER, site.device)
     storage = Storage.dense(like.storage.format if metric == "dot" else Format.bin, (count, like.storage.shape[1]))
-    row_bytes = storage.strides[0]
-    if site.device != HOST:
-        row_bytes += -row_bytes % FULL_ALIGNMENT
+    row_bytes = round_up(storage.strides[0], 1 if site.device == HOST else FULL_ALIGNMENT)
     block = keeper.dense(Format.uint8, count, row_bytes)
     rows = block._replace(storage=storage._replace(strides=(row_bytes, storage.slot_bytes)))
     if like.scales:

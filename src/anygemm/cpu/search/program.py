@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from anygemm.contract.descriptor import GemmDescriptor
+from anygemm.contract.descriptor import BitOp, GemmDescriptor
+from anygemm.contract.layout import Layout
 from anygemm.contract.preference import Preference
 from anygemm.contract.program import Geometry
 from anygemm.contract.scaling import NO_SCALES, Scales
@@ -15,7 +17,7 @@ from anygemm.contract.search import SearchDescriptor, SearchPointers, SearchProg
 from anygemm.cpu.kernels import native
 from anygemm.cpu.nest import CACHE_LINE, NestRoute
 from anygemm.cpu.reading import most_streamed_rows
-from anygemm.cpu.route import COLUMN, COLUMNS, FIELDS, ROW, ROWS, Pieces, changed, cut
+from anygemm.cpu.route import COLUMN, COLUMNS, FIELDS, ROW, ROWS, Pieces, cut
 from anygemm.cpu.scales import bind_scales
 from anygemm.cpu.search.counts import row_counter
 from anygemm.cpu.selection import check_preference
@@ -142,8 +144,8 @@ class CpuSearch:
 
 
 def _product_of(descriptor: SearchDescriptor) -> GemmDescriptor:
-    bit_op = "xor" if descriptor.metric == "hamming" else "and" if descriptor.is_binary else None
-    return changed(descriptor.product, bit_op=bit_op, out_format=None, out_layout="row")
+    bit_op: BitOp | None = "xor" if descriptor.metric == "hamming" else "and" if descriptor.is_binary else None
+    return replace(descriptor.product, bit_op=bit_op, out_format=descriptor.score_format, out_layout=Layout("strided"))
 
 
 def _least_rank(descriptor: SearchDescriptor, threshold: float) -> int:
