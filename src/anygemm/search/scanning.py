@@ -65,6 +65,8 @@ def find_within(
 ) -> tuple[Array, Array, Array]:
     """Where each query's matches start, and their scores and indices in order, all on the host."""
     queries, m = site.bring(queries, request.metric != "dot"), row_count(queries)
+    if request.metric == "tanimoto":  # Rounded as the scores are, or 7 bits of 10 would fall short of 0.7.
+        threshold = float(codec.encode(threshold, Format.float32))
     score_format = plan_search(queries, parts[0].rows, request, site.device).descriptor.score_format
     index_type = codec.code_dtype(request.index_format)
     found = [(np.empty(0, index_type), np.empty(0, codec.code_dtype(score_format)), np.empty(0, index_type))]
