@@ -61,7 +61,7 @@ def check_products(convert):
 
 def check_that_both_ranks_raise():
     rank, codes = torch.distributed.get_rank(), np.zeros((4, 8), np.uint8)
-    with pytest.raises(ag.Error, match=("rank 1 failed.*" if rank == 0 else "") + "rows of 56"):
+    with pytest.raises(ag.Error, match=("rank 1 failed.*" if rank == 0 else "") + "but 56 in the database"):
         ag.distributed.topk(codes, codes[:, : 8 - rank], 1)
     with pytest.raises(ag.InvalidProblem, match="k is 1 on rank 0, but 2 on rank 1"):
         ag.distributed.topk(codes, codes, 1 + rank)

@@ -46,6 +46,18 @@ def test_an_unknown_name_suggests_the_nearest():
         Format("bflot16")
 
 
+@pytest.mark.parametrize("name", ["int3", "fp6", "float8", "nf4", "float8_e4m3fnuz"])
+def test_another_format_is_not_taken_for_a_misspelling(name):
+    with pytest.raises(InvalidProblem, match=f"unknown format '{name}'; (the formats are|its codes)"):
+        Format(name)
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (1,), (0,)])
+def test_an_array_is_not_a_format(shape):
+    with pytest.raises(InvalidProblem, match="the format is an array"):
+        Format(np.ones(shape))
+
+
 def test_element_kinds_and_formats_lead_to_each_other():
     names = "F16 BF16 F32 F32_STRICT F64 S8 U8 I32 I64 BOOL FP8_E4M3 FP8_E5M2 S4 U4 BIN COMPLEX32 COMPLEX64"
     assert list(ElementKind.__members__) == names.split()

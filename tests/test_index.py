@@ -104,11 +104,19 @@ def test_candidates_are_rescored(form, tmp_path, monkeypatch):
     assert index.search(QUERIES[:0], 3, rescore=(ASKED[:0], vectors))[1].shape == (0, 3)
 
 
+def test_a_tanimoto_equal_to_the_threshold_matches():
+    rows = np.tri(101, 100, -1, bool)  # Row i scores i / 100 against the last, which float32 may round down.
+    index = ag.Index(rows, metric="tanimoto")
+    for shared in range(101):
+        assert index.range_search(rows[-1:], shared / 100)[2].tolist() == list(range(100, shared - 1, -1))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda index: index.add(DATABASE[:, :60]), "rows of 60 bits"),
-        (lambda index: index.add(np.packbits(DATABASE, axis=1)), "rows is plain uint8"),
+        (lambda index: index.add(DATABASE[:, :60]), "K is 60 bits in rows"),
+        (lambda index: index.add(np.packbits(DATABASE, axis=1)), r"rows is plain uint8.*ag\.cast\(rows, 'bin'\)"),
+        (lambda index: ag.Index(1024), r"shape \(0, K\)"),
         (lambda index: index.add(VECTORS), r"ag\.cast\(rows, 'bin'\)"),
         (lambda index: index.search(QUERIES, 401), "from 1 to 400"),
         (lambda index: index.search(QUERIES, 5, candidates=50), "nothing to rescore"),

@@ -138,6 +138,8 @@ WORDS, FLOATS = np.zeros((2, 3), np.int32), np.zeros((2, 3), np.float32)
     ("call", "message"),
     [
         (lambda: ops.bitwise_and(FLOATS, FLOATS), "a is float32, which bitwise_and does not take"),
+        (lambda: ops.popcount(WORDS.astype(np.uint8)), r"ag\.view\(x, 'bin'\)"),
+        (lambda: ops.popcount(WORDS > 0), r"ag\.cast\(x, 'bin'\)"),
         (lambda: ops.bitwise_and(WORDS, 0.5), "b is float64"),
         (lambda: ops.bitwise_or(WORDS, 2**40), "b is outside the range of int32"),
         (lambda: ops.bitwise_or(WORDS, ag.cast(WORDS, "bin")), "a is int32 and b is bin"),
@@ -177,6 +179,19 @@ WORDS, FLOATS = np.zeros((2, 3), np.int32), np.zeros((2, 3), np.float32)
 def test_bad_input_is_named(call, message):
     with pytest.raises(ag.InvalidProblem, match=message):
         call()
+
+
+def test_an_unknown_keyword_names_the_operation():
+    with pytest.raises(TypeError, match=r"^cumsum\(\) got an unexpected"):
+        ops.cumsum(FLOATS, dim=1)
+
+
+def test_a_bound_takes_the_arrays_that_the_operation_does():
+    torch = pytest.importorskip("torch")
+    x = torch.linspace(-3, 9, 100, dtype=torch.bfloat16)
+    bound = ops.cumsum.plan(x).precision_guarantee.error_bound(x)
+    assert ((ops.cumsum(x) - x.double().cumsum(0)).abs().numpy() <= bound).all()
+    assert bound.max() < 2
 
 
 def test_the_core_does_not_import_the_operations():

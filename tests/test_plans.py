@@ -63,6 +63,7 @@ def test_a_plan_describes_itself(plan, args):
     assert (plan.device, plan.sku.backend, plan.precision_guarantee.deterministic) == ("cpu", "cpu", True)
     assert plan.explain().startswith("int8[3 x 16] @ int8[16 x 5] -> int32 on cpu\n")
     assert str(plan.sku) in repr(plan)
+    assert plan.sku.kernel in plan.explain()
 
 
 def test_a_plan_for_a_chip_needs_no_gpu_and_cannot_run(args):

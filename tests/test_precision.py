@@ -119,5 +119,7 @@ def test_arguments_that_are_not_the_plans_are_refused():
     promise = guarantee("int8", 2, epilogue=Epilogue(bias_format="float32"))
     with pytest.raises(ag.InvalidProblem, match="K=2"):
         promise.error_bound([[1]], [[1]], bias=[1])
+    with pytest.raises(ag.InvalidProblem, match="the plan has no offsets"):
+        promise.error_bound([1, 1], [1, 1], bias=[1], offsets=[1])
     with pytest.raises(ag.InvalidProblem, match="pass bias="):
         promise.error_bound([1, 1], [1, 1])

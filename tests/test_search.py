@@ -143,9 +143,9 @@ def test_memory_does_not_grow_with_queries_times_rows(k, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        ((Q[:, :7], DB, 1), {}, "rows of 56 bits, but the database has rows of 64"),
+        ((Q[:, :7], DB, 1), {}, "K is 56 bits in queries, but 64 in the database"),
         ((QUERIES[:, :60], ag.view(DB, "ubinary"), 1), {}, r"if the longer is padded.*shape="),
-        ((Q[:, :7], DB, 1), {"metric": "dot"}, "rows of 7 elements"),
+        ((Q[:, :7], DB, 1), {"metric": "dot"}, "K is 7 elements"),
         *(((Q, DB, k), {}, f"k is {k!r}; use a whole number") for k in (0, -1, 2.5, "3", None, True)),
         ((Q, DB, 201), {}, "k is 201, but the database has 200 rows"),
         ((Q, DB[:0], 1), {}, "has 0 rows"),
@@ -158,7 +158,7 @@ def test_memory_does_not_grow_with_queries_times_rows(k, monkeypatch):
         ((Q[0], DB, 1), {}, r"queries\[None\]"),
         ((Q, DB[None], 1), {}, r"database has shape \(1, 200, 8\)"),
         ((Q * 1j, DB, 1), {"metric": "dot"}, "complex scores have no order"),
-        ((Q, DB, 1), {"metric": "cosine"}, "metric is 'cosine'"),
+        ((Q, DB, 1), {"metric": "cosine"}, "metric is 'cosine'; scale the vectors"),
         ((Q, DB, 1), {"metric": ["dot"]}, "metric is"),
         ((Q, DB, 1), {"device": "tpu"}, "device is 'tpu'"),
     ],

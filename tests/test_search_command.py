@@ -126,7 +126,7 @@ def test_the_database_is_never_all_in_memory(run, name, monkeypatch):
         ("db-binary.npy q-binary.npy", "--format binary"),
         ("db.npy q-bool.npy", "db.npy holds plain bytes"),
         ("db.npy q.npy --format binary", "cannot read db.npy: data is uint8"),
-        ("db.npy short.npy", "rows of 32 bits, but the database has rows of 40"),
+        ("db.npy short.npy", "K is 32 bits in queries, but 40 in the database"),
         ("db.npy q.npy -k 0", "k is 0"),
         ("db.npy q.npy -k 301", "from 1 to 300"),
         ("cut.npy q.npy", "cannot read cut.npy: it is damaged"),

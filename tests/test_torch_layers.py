@@ -264,6 +264,7 @@ def test_a_write_to_the_weight_is_refused_and_not_lost(write):
         (0, {"weights": "mxfp4", "block": (1, 64)}, "block"),
         (0, {"activations": "uint8"}, "activations is 'uint8'"),
         (0, {"skip": "head"}, "'head', which matches nothing"),
+        (0, {"skip": None}, "skip is None"),
         (0, {"skip": "*"}, "no nn.Linear left"),
     ],
 )
@@ -281,6 +282,7 @@ def test_after_an_error_the_model_is_unchanged(poison, options, message):
     [
         (lambda: ag.torch.quantize_(nn.Linear(2, 2)), "nn.Sequential"),
         (lambda: ag.torch.quantize_(nn.Sequential(nn.Linear(2, 2, device="meta"))), "meta device"),
+        (lambda: ag.torch.Linear(torch.ones(2, 3), dtype="float16"), "dtype is 'float16'"),
         (lambda: ag.torch.Linear(torch.ones(2, 3, 4)), r"shape \(2, 3, 4\)"),
         (lambda: ag.torch.Linear(torch.ones(2, 3), torch.ones(3)), "bias.*use 2 floats"),
         (lambda: make("act-order", "cpu")[0](torch.ones(INPUTS + 1)), r"shape \(201,\)"),

@@ -127,6 +127,13 @@ def test_a_tensor_with_no_place_warns(tmp_path):
         ag.torch.from_pretrained(tmp_path)
 
 
+def test_a_name_on_a_hub_and_an_unusable_device_are_refused_at_once(tmp_path):
+    with pytest.raises(ag.InvalidProblem, match="download the model first"):
+        ag.torch.from_pretrained("someone/some-model")
+    with pytest.raises(ag.DeviceError, match="device is 'auto'"):
+        ag.torch.from_pretrained(tmp_path, device="auto")
+
+
 @pytest.mark.parametrize("architectures", [None, ["MyModel"], ["pipeline"]])
 def test_only_models_of_transformers_are_built(tmp_path, architectures):
     (tmp_path / "config.json").write_text(json.dumps({"architectures": architectures}))

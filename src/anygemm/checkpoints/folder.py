@@ -25,11 +25,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def locate_tensors(folder: Path) -> dict[str, StoredFile]:
-    """The file that holds each tensor. Every shard is validated, and no tensor is read."""
+def check_folder(folder: Path) -> None:
+    """Refuse a file, or the name of a model on a hub."""
     if not folder.is_dir():
         remedy = "pass the folder that holds it" if folder.exists() else "download the model first, and pass its folder"
         raise InvalidProblem(f"{folder} is not a folder; {remedy}")
+
+
+def locate_tensors(folder: Path) -> dict[str, StoredFile]:
+    """The file that holds each tensor. Every shard is validated, and no tensor is read."""
+    check_folder(folder)
     for stem in ("model", "*"):  # A folder may hold the same weights twice, under another program's name as well.
         found = sorted(folder.glob(stem + INDEX_SUFFIX)) or sorted(folder.glob(f"{stem}.safetensors"))
         if len(found) > 1:

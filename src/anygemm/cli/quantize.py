@@ -75,6 +75,8 @@ def quantize_model(
         return ag.quantize(values, format, block=sizes, zero_point=zero_point)
 
     quantize(np.zeros((1, 1), np.float32))  # Refuses bad options before any file is read.
+    if not source.exists():
+        raise InvalidProblem(f"{source} does not exist; pass a .safetensors file, or the folder of a downloaded model")
     if source.is_dir():
         _check_new_folder(destination)
         if (settings := read_settings(source)).values:

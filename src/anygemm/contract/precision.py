@@ -82,6 +82,7 @@ class PrecisionGuarantee:
             ("alpha", alpha is not None and not descriptor.epilogue.alpha),
             ("c", c is not None and not descriptor.epilogue.c_format),
             ("bias", bias is not None and not descriptor.epilogue.bias_format),
+            ("offsets", offsets is not None and not descriptor.grouped),
         ):
             if unplanned:
                 raise InvalidProblem(f"{name} is given, but the plan has no {name}; pass it to ag.plan as well")

@@ -66,7 +66,7 @@ class CpuProgram:
 
     def explain(self) -> list[str]:
         """One line for each choice made."""
-        return list(self._notes)
+        return [f"kernel: {self.sku}", *(f"pass: {each}" for each in self.sku.passes), *self._notes]
 
     def bind(self, geometry: Geometry, scales: tuple[Scales, Scales] = NO_SCALES) -> Runner:
         """Fix the strides."""

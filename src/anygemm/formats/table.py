@@ -6,7 +6,7 @@ import builtins
 import contextlib
 import difflib
 import enum
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,7 +17,13 @@ Family = Literal["bit", "bool", "signed", "unsigned", "float", "complex"]
 Specials = Literal["ieee", "nan", "none"]
 
 
-class Format(enum.StrEnum):
+class _FormatLookup(enum.EnumType):
+    def __call__(cls, value: object) -> Any:  # type: ignore[override]
+        # Enum's own search would compare an array with each name, element by element.
+        return super().__call__(value) if isinstance(value, str) else Format._missing_(value)
+
+
+class Format(enum.StrEnum, metaclass=_FormatLookup):
     """A number format. `Format(x)` takes a name, an alias in any letter case, a dtype or an `ElementKind`."""
 
     bits: int
@@ -80,9 +86,7 @@ class Format(enum.StrEnum):
             return _NAMES[name]
         if name in _SCHEMES:
             raise InvalidProblem(f"{name!r} is not an element format; {_SCHEMES[name]}")
-        nearest = difflib.get_close_matches(name, _NAMES, n=1)
-        remedy = f"did you mean {nearest[0]!r}?" if nearest else f"the formats are {', '.join(cls)}"
-        raise InvalidProblem(f"unknown format {name!r}; {remedy}")
+        raise InvalidProblem(f"unknown format {name!r}; {_remedy(name)}")
 
     def __repr__(self) -> str:
         return f"Format.{self}"
@@ -186,7 +190,19 @@ def _spelling(value: object) -> str:
     if isinstance(value, type):  # np.int8, ml_dtypes.bfloat16, float; JAX's scalar types carry a dtype.
         with contextlib.suppress(TypeError):  # An abstract type, such as np.floating.
             value = np.dtype(value)
+    elif getattr(value, "ndim", 0):
+        raise InvalidProblem(f"the format is an array ({type(value).__name__}); use a name, or a dtype")
     return (value.name if isinstance(value, np.dtype) else str(value)).lower().removeprefix("torch.")
+
+
+def _remedy(name: str) -> str:
+    """A name with other digits is no misspelling: "int3" does not mean int32."""
+    if name in _LOOKALIKES:
+        return "its codes are those of no format here, so convert the values to float32, and cast or quantize those"
+    digits = sorted(filter(str.isdigit, name))
+    similar = [each for each in _NAMES if not digits or sorted(filter(str.isdigit, each)) == digits]
+    nearest = difflib.get_close_matches(name, similar, n=1)
+    return f"did you mean {nearest[0]!r}?" if nearest else f"the formats are {', '.join(Format)}"
 
 
 _ALIASES = {
@@ -215,6 +231,8 @@ _SCHEMES = {
     },
     **{name: f"read such bytes with ag.view(data, '{name}'), or use 'bin'" for name in ("binary", "ubinary")},
 }
+# Other libraries' formats, whose bytes the nearest name would misread.
+_LOOKALIKES = ("nf4", "float8_e3m4", "float8_e4m3", "float8_e4m3fnuz", "float8_e4m3b11fnuz", "float8_e5m2fnuz")
 _NAMES = {
     name: each for each in Format for name in (str(each), each.dtype_name, *_ALIASES.get(each, "").split()) if name
 }

@@ -35,10 +35,12 @@ class Request(Protocol):
 class Function(Generic[Arguments]):
     """Wraps the function that turns an operation's arguments into a request."""
 
+    __name__: str
+
     def __init__(self, request: Callable[Arguments, Request], name: str = "", doc: str = "") -> None:
+        request.__name__ = request.__qualname__ = name or request.__name__  # A TypeError names the request.
         functools.update_wrapper(self, request)
         self._request = request
-        self.__name__ = self.__qualname__ = name or request.__name__
         self.__module__, self.__doc__ = "anygemm.ops", doc or request.__doc__
 
     def __call__(self, *arguments: Arguments.args, **options: Arguments.kwargs) -> Any:

@@ -37,9 +37,9 @@ class OperationGuarantee(PrecisionGuarantee):
     def error_bound(self, *arrays: Any, **options: Any) -> Bound:
         """The most that each element can differ from the exact result; infinite where a step may overflow.
 
-        Takes the operation's array arguments, as anything that `numpy.asarray` reads, and computes on the host.
+        Takes the operation's array arguments, of any library and device, and computes on the host.
         """
-        values = [np.asarray(each) for each in arrays]
+        values = [PrecisionGuarantee._read(each, "an array", False) for each in arrays]
         if (shapes := tuple(each.shape for each in values)) != self._shapes or options:
             raise InvalidProblem(f"the arrays have shapes {shapes}; pass the plan's, {self._shapes}, and no options")
         with np.errstate(all="ignore"):

@@ -31,10 +31,12 @@ class Operation(NamedTuple):
     def check(self, format: Format, argument: str) -> None:
         """Raise unless the operation takes this format."""
         if format not in self.formats:
-            raise InvalidProblem(
-                f"{argument} is {format}, which {self.name} does not take; "
-                f"convert it to one of {', '.join(self.formats)}"
-            )
+            remedy = f"convert it to one of {', '.join(self.formats)}"
+            if Format.bin in self.formats and format is Format.bool:
+                remedy = f"pack it with ag.cast({argument}, 'bin')"
+            elif Format.bin in self.formats and format.family == "unsigned":
+                remedy = f"read packed bits with ag.view({argument}, 'bin'), or {remedy}"
+            raise InvalidProblem(f"{argument} is {format}, which {self.name} does not take; {remedy}")
 
 
 OPERATIONS = {

@@ -13,6 +13,11 @@ from anygemm.devices import choose_device, require_gpu
 from anygemm.errors import InvalidProblem, Unsupported
 from anygemm.formats.table import Format
 
+_OTHER_METRICS = {
+    "cosine": "scale the vectors to unit length, and use 'dot'",
+    "jaccard": "use 'tanimoto', which is 1 minus the Jaccard distance",
+}
+
 
 class Kind(NamedTuple):
     """What two sets of rows must share to be compared."""
@@ -34,7 +39,8 @@ def read_metric(metric: Any) -> Metric:
     for known in get_args(Metric):
         if isinstance(metric, str) and metric == known:
             return known  # type: ignore[no-any-return]
-    raise InvalidProblem(f"metric is {metric!r}; use 'hamming' or 'tanimoto' for bits, or 'dot' for any format")
+    remedy = _OTHER_METRICS.get(str(metric), "use 'hamming' or 'tanimoto' for bits, or 'dot' for any format")
+    raise InvalidProblem(f"metric is {metric!r}; {remedy}")
 
 
 def read_count(value: Any, name: str) -> int:
@@ -68,6 +74,8 @@ def read_rows(value: Any, name: str, metric: Metric) -> Rows:
     format, shape = storage.format, storage.shape
     if len(shape) != 2:
         remedy = f"pass one row as {name}[None]" if len(shape) == 1 else "reshape it"
+        if shape in ((), (0,)):
+            remedy = "for no rows, pass an array of shape (0, K)"
         raise InvalidProblem(f"{name} has shape {shape}, but a search takes [rows, K]; {remedy}")
     if format.family == "complex":
         raise InvalidProblem(f"{name} is {format}, and complex scores have no order; use real numbers")
@@ -92,14 +100,15 @@ def check_comparable(given: Kind, name: str, database: Kind, metric: Metric) -> 
         raw_name, raw, other = (name, given.raw, "database") if given.raw else ("database", database.raw, name)
         raise InvalidProblem(
             f"{raw_name} is plain {raw}, whose bit order need not be that of {other}; use ag.view({raw_name}, 'bin') "
-            "for faiss codes, or 'ubinary' for numpy.packbits and sentence-transformers"
+            "for faiss codes, 'ubinary' for numpy.packbits and sentence-transformers, "
+            f"or ag.cast({raw_name}, 'bin') if each item is one 0 or 1"
         )
     if given.length != database.length:
-        unit, remedy = "elements", "both must be [rows, K] with one K"
+        unit, remedy = "elements", "both must be [rows, K], with the same K"
         if metric != "dot":
             unit = "bits"
             if -(-given.length // 8) == -(-database.length // 8):
                 remedy = "if the longer is padded, give its true length with ag.view(..., shape=(rows, bits))"
         raise InvalidProblem(
-            f"{name} has rows of {given.length:,} {unit}, but the database has rows of {database.length:,}; {remedy}"
+            f"K is {given.length:,} {unit} in {name}, but {database.length:,} in the database; {remedy}"
         )

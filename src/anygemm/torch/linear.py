@@ -43,7 +43,7 @@ class Linear(nn.Linear):
         device = self.weight_codes.device
         self.register_parameter("bias", None if bias is None else _as_bias(bias, self.out_features, device))
         # It holds nothing, but follows the model's casts and moves.
-        like = torch.empty(0, dtype=dtype or (None if bias is None else self.bias.dtype), device=device)
+        like = torch.empty(0, dtype=read_dtype(dtype) or (None if bias is None else self.bias.dtype), device=device)
         self.register_buffer("_like", like, persistent=False)
 
     @property
@@ -62,7 +62,9 @@ class Linear(nn.Linear):
     def forward(self, x: Any) -> Any:
         buffers, bias = self._buffers, self.bias  # `Module.__getattr__` would be slow for each buffer.
         if x.dtype not in _FLOATS or not x.ndim or x.shape[-1] != self.in_features:
-            raise InvalidProblem(f"x is {x.dtype} of shape {tuple(x.shape)}; use floats, [..., {self.in_features}]")
+            raise InvalidProblem(
+                f"x is {x.dtype} of shape {tuple(x.shape)}; use torch floats, [..., {self.in_features}]"
+            )
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
             x = x if x.dtype is torch.float64 else x.to(torch.get_autocast_dtype(x.device.type))
         if buffers["weight_order"] is not None:
@@ -152,6 +154,13 @@ def read_activations(activations: Any) -> str | None:
     except InvalidProblem as error:
         raise InvalidProblem(f"activations is {activations!r}: {error}") from None
     return str(activations).lower() if sample.block else str(sample.format)
+
+
+def read_dtype(dtype: Any) -> Any:
+    """The `dtype=` argument, which may be None."""
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise InvalidProblem(f"dtype is {dtype!r}; use one of torch's floats, such as torch.bfloat16")
+    return dtype
 
 
 def _as_bias(bias: Any, outputs: int, device: Any) -> Any:

@@ -14,13 +14,13 @@ from torch import nn
 
 from anygemm import checkpoints
 from anygemm.arrays.tensor import Tensor
-from anygemm.checkpoints.folder import read_json
+from anygemm.checkpoints.folder import check_folder, read_json
 from anygemm.checkpoints.loading import OWN_METHOD
 from anygemm.checkpoints.settings import read_settings
-from anygemm.errors import InvalidProblem, Unsupported
+from anygemm.errors import DeviceError, InvalidProblem, Unsupported
 from anygemm.files.container import as_path
 from anygemm.operands import dequantize
-from anygemm.torch.linear import Linear, read_activations
+from anygemm.torch.linear import Linear, read_activations, read_dtype
 from anygemm.torch.swapping import check_model, is_plain_linear, is_transposed, swap
 from anygemm.torch.weights import from_numpy, from_state
 
@@ -88,6 +88,8 @@ def from_pretrained(
     `dtype` is that of the other weights; by default, the one in config.json. No code from the folder is run.
     """
     folder = as_path(folder, "folder")
+    check_folder(folder)
+    _check_device(device)
     settings = read_json(folder / "config.json")
     import transformers
 
@@ -100,16 +102,21 @@ def from_pretrained(
         )
     settings.pop("quantization_config", None)  # transformers would look for its own kernels.
     config = kind.config_class.from_dict(settings)  # type: ignore[attr-defined]
-    dtype = dtype or getattr(config, "dtype", None) or torch.float32
-    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-        raise InvalidProblem(f"dtype is {dtype!r}; use one of torch's floats, such as torch.bfloat16")
-    config.dtype = dtype
+    config.dtype = dtype = read_dtype(dtype or getattr(config, "dtype", None) or torch.float32)
     with _parameters_on_meta(dtype):
         model = kind(config)
     load_(model, folder, activations=activations)
     if (generation := folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_dict(read_json(generation))
     return model.to(device).eval()
+
+
+def _check_device(device: Any) -> None:
+    """Fail before the weights are read, which may take minutes."""
+    try:
+        torch.empty(0).to(device)
+    except (AssertionError, RuntimeError, TypeError) as error:  # A build with no CUDA raises the first.
+        raise DeviceError(f"device is {device!r}, which PyTorch cannot use ({error}); try 'cpu' or 'cuda'") from error
 
 
 def _read(folder: Any, targets: dict[str, Any], prefix: str) -> tuple[dict[str, Any], set[str]]:

@@ -46,12 +46,14 @@ def quantize_(
         block = None
     modules = dict(model.named_modules(remove_duplicate=False))
     layers = {name: module for name, module in modules.items() if is_plain_linear(module) or is_transposed(module)}
+    if not isinstance(skip, Iterable):
+        raise InvalidProblem(f"skip is {skip!r}; use a pattern such as 'lm_head', or a list of them")
     left = skipped(layers, [skip] if isinstance(skip, str) else skip) if layers else set()
     staying = (module for name, module in modules.items() if name not in layers or name in left)
     kept = {id(parameter) for module in staying for parameter in module.parameters(recurse=False)}
     chosen = {layer: name for name, layer in layers.items() if id(layer.weight) not in kept}
     if not chosen:
-        raise InvalidProblem("model has no nn.Linear left to quantize, other than any that are skipped or tied")
+        raise InvalidProblem("model has no nn.Linear left to quantize; any are skipped, tied or already quantized")
     replacements = {}
     for layer, name in chosen.items():
         values = _checked_weight(layer, name)
