@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 from sklearn.datasets import load_digits
 
 import anygemm as ag
-from anygemm import cuda
 
 INK_LEVELS = 16  # A pixel is 0 to 16.
 
 
 def best_device() -> str:
     try:
-        return "cuda" if cuda.device_count() else "cpu"
-    except ag.DeviceError:
+        ag.GemmPlan.select(ag.GemmDescriptor(1, 1, 1, "int8", "int8"), "cuda")
+    except (ag.DeviceError, ag.Unsupported):
         return "cpu"
+    return "cuda"
 
 
 def multiply(a: Any, b: Any, expected: NDArray[np.int64], device: str) -> tuple[NDArray[np.int32], str]:
