@@ -1,6 +1,7 @@
 """The benchmark's table, checks, timing and report. No test reads a clock's verdict."""
 
 import dataclasses
+import importlib.util
 import json
 import sys
 import weakref
@@ -11,14 +12,16 @@ import pytest
 from anygemm.arrays.library import HOST
 from anygemm.cli import main
 from anygemm.cli.bench import cases, cpu_peers
-from anygemm.cli.bench.cases import CASES, Case, DecodeCase, select_cases
+from anygemm.cli.bench.case_table import CASES, select_cases
+from anygemm.cli.bench.cases import Case, DecodeCase, FirstCallCase
 from anygemm.cli.bench.check import Samples, WrongResult, group_ends
 from anygemm.cli.bench.cpu import CpuBench
+from anygemm.cli.bench.first_call import FirstCalls
 from anygemm.cli.bench.precompile import plan_case
 from anygemm.cli.bench.report import as_record
 from anygemm.cli.bench.row import Row
 from anygemm.cli.bench.timing import ROUNDS, Timer, Timing, compare
-from anygemm.errors import InvalidProblem
+from anygemm.errors import DeviceError, InvalidProblem
 from anygemm.formats.table import Format
 
 
@@ -32,7 +35,10 @@ def shrunk(case):
 
 
 def distinct_kinds(device):
-    return list({shrunk(case).name: shrunk(case) for case in CASES[device] if not case.preference}.values())
+    """The suites repeat other kinds, and Triton and the first calls have tests of their own."""
+    apart = [case for case in CASES[device] if case.suite or case.preference or case.gpu_peer == "Triton"]
+    table = [case for case in CASES[device] if case not in apart and not isinstance(case, FirstCallCase)]
+    return list({shrunk(case).name: shrunk(case) for case in table}.values())
 
 
 def unscaled(table):
@@ -125,7 +131,7 @@ def test_the_gpu_cases_operands_and_calls_are_right_on_the_cpu(case):
     for contender in (operands.peer(), operands.ours()):
         result = contender.bind(*(each.clone() for each in contender.inputs))()
         contender.check(result)
-        assert contender.inputs[1].stride(-1 if case.row_major_b else -2) == 1
+        assert contender.name == "fill" or contender.inputs[1].stride(-1 if case.row_major_b else -2) == 1
     assert operands.sku().formats == (case.format, case.format, case.gpu_result)
     assert Format(result.dtype) is case.gpu_result
     assert plan_case(case, HOST)[0].sku == operands.sku()
@@ -164,6 +170,50 @@ def test_a_gpu_case_is_measured(host_time):
     GpuBench().measure(row)
     assert row.peer_faults == []
     assert row.timing.ratio > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("module", ["triton", "humming"])
+def test_an_optional_gpu_peer_is_measured_or_reported_missing(module):
+    pytest.importorskip("torch")
+    from anygemm.cli.bench.gpu import GpuBench
+
+    case = next(case for case in CASES["cuda"] if str(case.gpu_peer).lower() == module)
+    row = Row(dataclasses.replace(case, m=300, n=1024, k=1024))
+    GpuBench().measure(row)
+    installed = importlib.util.find_spec(module) is not None
+    assert row.peer_faults == ([] if installed else [f"{module} is not installed"])
+    assert (row.timing.ratio is not None) == installed
+
+
+def test_the_fills_check_can_fail():
+    pytest.importorskip("torch")
+    from anygemm.cli.bench.torch_operands import TorchOperands
+
+    fill = TorchOperands(Case(Format.bin, 5, 7, 64, gpu_peer="fill"), "cpu").peer()
+    result = fill.bind()()
+    assert (result.shape, Format(result.dtype)) == ((5, 7), Format.int32)
+    result[-1, -1] = 0
+    with pytest.raises(WrongResult):
+        fill.check(result)
+
+
+def test_both_first_calls_come_from_one_set_of_new_processes(monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setattr("anygemm.cli.bench.first_call._WARM_PROCESSES", 1)
+    calls, case = FirstCalls("cpu"), FirstCallCase(Format.bfloat16, 8, 16, 32, warm=False, budget_seconds=3)
+    cold = calls.timing(case)
+    monkeypatch.setattr(sys, "executable", "no second set")
+    warm = calls.timing(dataclasses.replace(case, warm=True, budget_seconds=0.05))
+    assert (cold.ratio, warm.ratio) == (3 / cold.seconds, 0.05 / warm.seconds)
+    assert cold.seconds != warm.seconds
+
+
+def test_a_new_process_that_fails_gives_an_error_and_no_time(monkeypatch, tmp_path):
+    (tmp_path / "probe.py").write_text("raise SystemExit(3)")
+    monkeypatch.setattr("anygemm.cli.bench.first_call._PROBE", tmp_path / "probe.py")
+    with pytest.raises(DeviceError, match="exited with 3"):
+        FirstCalls("cpu").timing(FirstCallCase(Format.bfloat16, 8, 16, 32, warm=True, budget_seconds=3))
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -210,7 +260,7 @@ def run(monkeypatch, capsys):
     monkeypatch.setattr(CpuBench, "burst_seconds", 1e-4)
 
     def run(table, *arguments):
-        monkeypatch.setitem(cases.CASES, "cpu", table)
+        monkeypatch.setitem(CASES, "cpu", table)
         with pytest.raises(SystemExit) as exit:
             main(["bench", "--device", "cpu", *map(str, arguments)])
         return exit.value.code, *capsys.readouterr()
@@ -245,6 +295,30 @@ def test_a_failure_or_a_missing_peer_stays_in_its_row(run, tmp_path):
     assert report["versions"]["numpy"] == np.__version__
     assert report["machine"]["threads"] >= 1
     assert str(tmp_path) not in text
+
+
+def test_a_merge_replaces_what_ran_again_and_keeps_the_rest(run, tmp_path):
+    table, path = [Case(Format.int8, m, 5, 64, cpu_peers=("exact",)) for m in (4, 6, 8)], tmp_path / "results.json"
+    run(table, "--json", path, "--only", "6x5", "--only", "8x5")
+    before = json.loads(path.read_text())["cases"]
+    code, _, _ = run(table, "--json", path, "--merge", "--only", "4x5", "--only", "8x5")
+    after = json.loads(path.read_text())["cases"]
+    assert code == 0
+    assert [record["case"] for record in after] == [case.name for case in table]
+    assert after[1] == before[0]
+    assert after[2]["seconds"] != before[1]["seconds"]
+
+
+@pytest.mark.parametrize(("part", "key"), [("machine", "name"), ("versions", "numpy")])
+def test_a_merge_with_another_machine_or_version_is_refused_before_any_timing(run, tmp_path, part, key):
+    table, path = [Case(Format.int8, 4, 5, 64)], tmp_path / "results.json"
+    run(table, "--json", path)
+    stored = json.loads(path.read_text())
+    stored[part][key] = "another"
+    path.write_text(json.dumps(stored))
+    code, _, error = run(table, "--json", path, "--merge")
+    assert (code, json.loads(path.read_text())) == (1, stored)
+    assert error.startswith(f"anygemm: cannot merge: the stored results have {key} 'another'")
 
 
 def test_a_wrong_result_is_never_timed(run, monkeypatch):

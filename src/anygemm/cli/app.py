@@ -9,7 +9,9 @@ import typer
 
 import anygemm as ag
 from anygemm.cli import files
-from anygemm.cli.bench.cases import Device, select_cases
+from anygemm.cli.bench.case_table import select_cases
+from anygemm.cli.bench.cases import Device
+from anygemm.cli.bench.chart import write_chart
 from anygemm.cli.bench.run import run_bench
 from anygemm.cli.info import describe, has_gpu
 from anygemm.cli.output import check_output
@@ -103,12 +105,27 @@ def bench(
         list[str] | None, typer.Option(metavar="TEXT", help="Run the cases whose names contain TEXT. May be repeated.")
     ] = None,
     json: Annotated[Path | None, typer.Option(metavar="PATH", help="Also write the results there.")] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Keep the other cases that the --json file holds.")] = False,
+    chart: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Time nothing; draw the stored results into this .svg file.")
+    ] = None,
+    results: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="What --chart draws: benchmarks/results by default.")
+    ] = None,
 ) -> None:
     """Time anygemm beside the installed peers and the hardware limit."""
+    if chart and (device or only or json or merge):
+        raise typer.BadParameter("--chart times nothing, so it goes with no flag but --results")
+    if results and not chart:
+        raise typer.BadParameter("--results names what --chart draws; to store results, use --json PATH")
+    if merge and not json:
+        raise typer.BadParameter("--merge needs --json PATH, the file to merge into")
+    if chart:
+        return write_chart(results or Path("benchmarks/results"), chart)
     device = device or ("cuda" if has_gpu() else "cpu")
     if json:
         check_output(json, force=True)
-    if not run_bench(device, select_cases(device, only or ()), json):
+    if not run_bench(device, select_cases(device, only or ()), json, merge=merge):
         raise typer.Exit(1)
 
 

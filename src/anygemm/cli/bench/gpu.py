@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from anygemm import cuda
-from anygemm.cli.bench.cases import Case
+from anygemm.cli.bench.cases import Case, FirstCallCase
+from anygemm.cli.bench.first_call import FirstCalls
 from anygemm.cli.bench.row import Row, summarize
 from anygemm.cli.bench.search_operands import SearchWork
 from anygemm.cli.bench.timing import Timer, compare, wall_clock
@@ -17,6 +18,7 @@ from anygemm.errors import DeviceError
 from anygemm.formats.table import Format
 
 _BURST_SECONDS = 0.01
+_SUITE_BURST_SECONDS = 0.005  # There are over a hundred such cases.
 _HOST_BURST_SECONDS = 0.003  # Too few launches to fill the driver's queue, where the host would wait.
 _GRAPH_SECONDS = 0.002  # Long enough to hide the gap between two replays.
 _COPY_BYTES = 1 << 29
@@ -41,11 +43,19 @@ class GpuBench:
 
     method = (
         "Each side replays a CUDA graph of its public call, over copies of the inputs that fill the L2 cache three "
-        "times. Only quantized weights are prepared, once and untimed. Host time is wall clock, with no graph. "
+        "times. Only quantized weights are prepared, once and untimed. Host time is wall clock, with no graph, "
+        "and so is a first call, in a new process that has imported PyTorch and anygemm and started CUDA. "
         "The limit is the longer of two times: "
         "the operations at an H100's measured instruction rate, and the bytes at the bandwidth of a copy."
     )
-    packages: tuple[str, ...] = ("torch", "nvidia-cublas", "cuda-bindings", "nvidia-cuda-nvrtc")
+    packages: tuple[str, ...] = (
+        "torch",
+        "nvidia-cublas",
+        "cuda-bindings",
+        "nvidia-cuda-nvrtc",
+        "triton",
+        "humming-kernels",
+    )
 
     def __init__(self) -> None:
         if not torch.cuda.is_available():
@@ -53,6 +63,7 @@ class GpuBench:
         self._target = cuda.target_of(0)
         self._cache_bytes = torch.cuda.get_device_properties(0).L2_cache_size
         self._rates = _H100_RATES if "H100" in self._target.name and self._target.multiprocessors == 132 else {}
+        self._first_calls = FirstCalls("cuda")
         self._stream = torch.cuda.Stream()  # The default stream cannot be captured.
         with torch.cuda.stream(self._stream):
             self._bandwidth = _copy_bandwidth()
@@ -70,19 +81,24 @@ class GpuBench:
         """Check and time the row's case."""
         case = row.case
         row.target = case.target
+        if isinstance(case, FirstCallCase):
+            row.peer, row.timing = f"budget of {case.budget_seconds:g} s", self._first_calls.timing(case)
+            return
         with torch.cuda.stream(self._stream):
             work = work_of(case, "cuda")
             if sku := work.sku():
                 row.kernel, row.passes = f"{sku.kernel} [{sku.instruction}]", sku.passes
             row.scratch_bytes = work.scratch_bytes if isinstance(work, SearchWork) else None
             ours = self._timer(case, work.ours())
+            peer = None
             try:
                 contender = work.peer()
-                row.peer, peer = contender.name, self._timer(case, contender)
+                row.peer, row.peer_kernel, peer = contender.name, contender.kernel, self._timer(case, contender)
+            except ModuleNotFoundError as error:
+                row.peer_faults.append(f"{error.name} is not installed")
             except Exception as error:  # PyTorch refuses many shapes, and our own time is still of use.
                 row.peer_faults.append(summarize(error))
-                peer = None
-            row.timing = compare(ours, peer, _HOST_BURST_SECONDS if case.host_time else _BURST_SECONDS)
+            row.timing = compare(ours, peer, _burst_seconds(case))
         if case.format in self._rates and case.operations and not case.host_time:
             compute_seconds = case.operations / (self._rates[case.format] * 1e12)
             row.limit_seconds = max(compute_seconds, case.traffic_bytes(case.gpu_result) / self._bandwidth)
@@ -114,6 +130,12 @@ class _Replay:
 
     def __call__(self, repeats: int) -> float:
         return _device_seconds(self._graph.replay, repeats)
+
+
+def _burst_seconds(case: Case) -> float:
+    if case.host_time:
+        return _HOST_BURST_SECONDS
+    return _SUITE_BURST_SECONDS if case.suite else _BURST_SECONDS
 
 
 def _run_all(calls: list[Callable[[], Any]]) -> Any:

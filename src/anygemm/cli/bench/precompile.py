@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from anygemm.cli.bench.cases import Case, DecodeCase, ElementCase
+from anygemm.cli.bench.cases import Case, DecodeCase, ElementCase, FirstCallCase
 from anygemm.contract.descriptor import Epilogue
 from anygemm.contract.program import Geometry, Runner
 from anygemm.devices import Device
@@ -16,22 +16,33 @@ from anygemm.planning import GemmPlan, plan_arrays
 def precompile(cases: Sequence[Case], device: int) -> None:
     """Fill the kernel cache, timing nothing. A case that fails here fails again, and is reported, in its turn."""
     with ThreadPoolExecutor() as pool:
-        for case in cases:
+        if any(case.gpu_peer == "Triton" for case in cases):
+            pool.submit(_compile_triton, device)
+        for case in sorted(cases, key=lambda case: case.gpu_peer != "humming"):  # The slowest start first.
             pool.submit(_compile, case, device)
+
+
+def _compile_triton(device: int) -> None:
+    from anygemm.cli.bench import triton_peer  # Triton is optional.
+
+    triton_peer.compile_all(f"cuda:{device}")
 
 
 def _compile(case: Case, device: int) -> None:
     if type(case) is Case:
         plan_case(case, device)[1]()
         return
-    if isinstance(case, ElementCase):  # Their kernels compile quickly, and their operands are large.
+    # The first have large operands and compile quickly, and the second have caches of their own.
+    if isinstance(case, ElementCase | FirstCallCase):
         return
     from anygemm.cli.bench.work import work_of  # It needs PyTorch.
 
     # These have kernels for making their operands too, so they are simply run once.
     small = dataclasses.replace(case, layers=1, vocabulary=1) if isinstance(case, DecodeCase) else case
-    ours = work_of(small, f"cuda:{device}").ours()
-    ours.bind(*ours.inputs)()
+    work = work_of(small, f"cuda:{device}")
+    for side in (work.ours, work.peer) if case.gpu_peer == "humming" else (work.ours,):
+        contender = side()
+        contender.bind(*contender.inputs)()
 
 
 def plan_case(case: Case, device: Device) -> tuple[GemmPlan, Callable[[], Runner]]:

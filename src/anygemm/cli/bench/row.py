@@ -15,6 +15,7 @@ class Row:
     kernel: str | None = None
     passes: tuple[str, ...] = ()
     peer: str | None = None
+    peer_kernel: str | None = None  # Where the benchmark chooses among several.
     timing: Timing | None = None
     limit_seconds: float | None = None  # The least time that the hardware allows.
     scratch_bytes: int | None = None  # Of a search.

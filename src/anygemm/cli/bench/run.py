@@ -1,7 +1,6 @@
 """Runs the cases of one device and reports them."""
 
 import datetime
-import json
 import platform
 import sys
 import textwrap
@@ -15,13 +14,13 @@ from anygemm.cli.bench.cases import Case, Device
 from anygemm.cli.bench.check import SAMPLES
 from anygemm.cli.bench.cpu import CpuBench
 from anygemm.cli.bench.precompile import precompile
-from anygemm.cli.bench.report import as_progress, as_record, as_table
+from anygemm.cli.bench.report import as_progress, as_record, as_suite_table, as_table
+from anygemm.cli.bench.results import check_mergeable, merged, read_results, results_of, write_results
 from anygemm.cli.bench.row import Row, summarize
 from anygemm.cli.bench.timing import ROUNDS
 from anygemm.cli.info import versions_of
 from anygemm.cli.terminal import show
 from anygemm.errors import DeviceError
-from anygemm.files.atomic import write_atomically
 
 _METHOD = (
     f"Shapes are MxNxK, of random, K-major operands. Each result is first checked at {SAMPLES} random elements and "
@@ -43,11 +42,36 @@ class Bench(Protocol):
         """Check and time the row's case."""
 
 
-def run_bench(device: Device, cases: Sequence[Case], json_path: Path | None) -> bool:
-    """Print the table, write the JSON, and return whether every case ran and was right."""
-    bench = _gpu_bench(cases) if device == "cuda" else CpuBench()
+def run_bench(device: Device, cases: Sequence[Case], json_path: Path | None, *, merge: bool = False) -> bool:
+    """Print the tables, write the JSON or `merge` into it, and return whether every case ran and was right."""
+    stored = read_results(json_path) if json_path and merge else None
+    bench = _gpu_bench() if device == "cuda" else CpuBench()
     machine, method = bench.machine(), f"{_METHOD} {bench.method}"
-    versions = {"python": platform.python_version(), **versions_of("numpy", *bench.packages)}
+    heading = {
+        "date": datetime.date.today().isoformat(),
+        "device": device,
+        "machine": machine,
+        "versions": {"python": platform.python_version(), **versions_of("numpy", *bench.packages)},
+        "method": method,
+    }
+    if stored:
+        check_mergeable(stored, heading)
+    if device == "cuda":
+        print(f"Compiling the kernels of {len(cases)} cases", file=sys.stderr)
+        precompile(cases, 0)
+    rows = _measure(bench, cases)
+    results = results_of(heading, [as_record(row) for row in rows])
+    show(", ".join(f"{key} {value}" for key, value in machine.items()).removeprefix("name "), "", as_table(rows))
+    if results["suites"]:
+        show("", as_suite_table(results["suites"]))
+    faults = sorted({fault for row in rows if row.peer for fault in row.peer_faults})
+    show("", textwrap.fill(method, 80), *(f"Left out: {fault}" for fault in faults))
+    if json_path:
+        write_results(json_path, merged(stored, results) if stored else results)
+    return not any(row.error for row in rows)
+
+
+def _measure(bench: Bench, cases: Sequence[Case]) -> list[Row]:
     rows = [Row(case) for case in cases]
     for number, row in enumerate(rows, 1):
         print(f"[{number}/{len(rows)}] {row.case.name}: ", end="", file=sys.stderr, flush=True)
@@ -56,29 +80,13 @@ def run_bench(device: Device, cases: Sequence[Case], json_path: Path | None) -> 
         except Exception as error:  # One case's failure should not cost the others.
             row.error = summarize(error)
         print(as_progress(row), file=sys.stderr)
-    show(", ".join(f"{key} {value}" for key, value in machine.items()).removeprefix("name "), "", as_table(rows))
-    faults = sorted({fault for row in rows if row.peer for fault in row.peer_faults})
-    show("", textwrap.fill(method, 80), *(f"Left out: {fault}" for fault in faults))
-    if json_path:
-        report = {
-            "date": datetime.date.today().isoformat(),
-            "device": device,
-            "machine": machine,
-            "versions": versions,
-            "method": method,
-            "cases": [as_record(row) for row in rows],
-        }
-        write_atomically(json_path, lambda path: path.write_text(json.dumps(report, indent=2) + "\n"))
-    return not any(row.error for row in rows)
+    return rows
 
 
-def _gpu_bench(cases: Sequence[Case]) -> Bench:
+def _gpu_bench() -> Bench:
     cuda.device_count()  # Its error names a missing driver or extra, which matters more than a missing peer.
     if util.find_spec("torch") is None:
         raise DeviceError("the GPU benchmark needs PyTorch for its peers and its graphs; run `pip install torch`")
     from anygemm.cli.bench.gpu import GpuBench
 
-    bench = GpuBench()
-    print(f"Compiling the kernels of {len(cases)} cases", file=sys.stderr)
-    precompile(cases, 0)
-    return bench
+    return GpuBench()

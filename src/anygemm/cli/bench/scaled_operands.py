@@ -56,6 +56,10 @@ class ScaledOperands:
         """PyTorch's product of the same codes and scales where it has one, else of their values, with no epilogue."""
         if not self._case.prepared:
             return self.ours()._replace(name="prepared", inputs=(self._a, self._weight(True)))
+        if self._case.gpu_peer == "humming":
+            from anygemm.cli.bench import humming_peer  # humming-kernels is optional.
+
+            return humming_peer.contender(self._a.value, self._weight().value, self._check)
         if self._case.format is not Format.e4m3:
             a, w = (ag.dequantize(operand.value, "bfloat16") for operand in (self._a, self._w))
             return Contender("cuBLAS bfloat16", (a, w.T), partial(partial, torch.mm), self._check)

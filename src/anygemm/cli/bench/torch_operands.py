@@ -8,7 +8,7 @@ import torch
 
 import anygemm as ag
 from anygemm.cli.bench.cases import Case
-from anygemm.cli.bench.check import Samples, group_ends
+from anygemm.cli.bench.check import Samples, WrongResult, group_ends
 from anygemm.contract.sku import KernelSku
 from anygemm.formats.table import Format
 
@@ -22,6 +22,7 @@ class Contender(NamedTuple):
     inputs: tuple[Any, ...]
     bind: Callable[..., Callable[[], Any]]
     check: Callable[[Any], None]
+    kernel: str | None = None
 
 
 class Work(Protocol):
@@ -67,6 +68,10 @@ class TorchOperands:
     def peer(self) -> Contender:
         """PyTorch's fastest call for the same values. Converting them to its format is not timed."""
         case = self._case
+        if case.gpu_peer == "fill":
+            return self._fill()
+        if case.gpu_peer == "Triton":
+            return self._triton()
         format = case.peer_format or case.format
         torch.backends.cuda.matmul.allow_tf32 = format is Format.tf32
         if case.groups:
@@ -82,6 +87,24 @@ class TorchOperands:
             function = torch.bmm if case.batch > 1 else torch.mm
         a, w = self._a_values.to(_dtype(format)), self._w_values.to(_dtype(format))
         return Contender(name, (a, self._as_b(w)), partial(partial, function), self._check(format))
+
+    def _fill(self) -> Contender:
+        """Writing the result and nothing else, which bounds a product of short K."""
+        case = self._case
+        fill = partial(torch.full, (case.m, case.n), case.k, dtype=_dtype(case.gpu_result), device=self._device)
+
+        def check(result: Any) -> None:
+            if not (result == case.k).all():
+                raise WrongResult("the fill left elements out")
+
+        return Contender("fill", (), lambda: fill, check)
+
+    def _triton(self) -> Contender:
+        from anygemm.cli.bench import triton_peer  # Triton is optional.
+
+        best = triton_peer.fastest_tuning(self._a, self._w)
+        bind = partial(partial, triton_peer.matmul, best)
+        return Contender("Triton with TMA", (self._a, self._w), bind, self._check(Format.int8), repr(best))
 
     def _check(self, format: Format) -> Callable[[Any], None]:
         return partial(self._samples.check, format=format)
