@@ -26,6 +26,11 @@ def pytest_runtest_setup(item):
         pytest.skip(reason)
 
 
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
 @functools.cache
 def _why_no_gpu():
     from anygemm import cuda

@@ -24,11 +24,6 @@ def torch():
 
 
 @pytest.fixture
-def cupy():
-    return pytest.importorskip("cupy")
-
-
-@pytest.fixture
 def jax():
     jax = pytest.importorskip("jax")
     if jax.default_backend() != "gpu":
