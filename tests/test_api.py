@@ -10,6 +10,7 @@ import pytest
 
 import anygemm as ag
 from anygemm import dispatch
+from anygemm.call_cache import CallCache
 
 
 def integers(*shape, seed=0):
@@ -196,8 +197,7 @@ def test_a_repeated_call_is_not_checked_again(monkeypatch):
 
 
 def test_the_cache_is_bounded_and_holds_no_array(monkeypatch):
-    monkeypatch.setattr(dispatch, "_MAX_CALLS", 8)
-    dispatch.clear_caches()
+    monkeypatch.setattr(dispatch, "_calls", CallCache(8))
     for rows in range(1, 20):
         a, out = integers(rows, 4), np.empty((rows, 5), np.int32)
         ag.matmul(a, integers(4, 5), out=out)

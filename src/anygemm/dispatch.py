@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from anygemm.arrays.registry import SIGNERS
 from anygemm.arrays.results import Result, result_storage, scratch_allocator
 from anygemm.arrays.tensor import adopt, adopt_operand, array_of
 from anygemm.binding import guard_of, pointers_of, product_of
+from anygemm.call_cache import ABSENT, NO_SCALES, UNSIGNED, CallCache
 from anygemm.checks import adopt_offsets, check_offsets, check_writable, scalar
 from anygemm.contract.descriptor import Activation, BitOp, Epilogue
 from anygemm.contract.products import default_result
@@ -24,10 +24,6 @@ from anygemm.formats.table import Format
 from anygemm.planning import GemmPlan, plan_arrays, select_plan
 from anygemm.scaled import with_scale_buffers
 from anygemm.shapes import result_shape
-
-_MAX_CALLS = 4096
-_ABSENT = (None, 0)
-_NO_SCALES = (0, 0, 0, 0)
 
 
 class Options(NamedTuple):
@@ -110,12 +106,13 @@ class Call:
 
     def run(self, buffers: Mapping[str, Buffer], alpha: complex, beta: complex) -> Any:
         """Compute, for arrays of any kind. Returns the new result, or None if `out` was given."""
-        runner, lead, out = self.runner, buffers[self.lead], buffers.get("out")
+        lead, out = buffers[self.lead], buffers.get("out")
+        # This comes before binding, so that a result that is too large is refused at once.
         array, out_pointer = self.result.allocate() if self.result else (None, buffers["out"].pointer)
         if self.device == self.home:
-            self._run_in_place(runner, buffers, array, out_pointer, alpha, beta)
+            self._run_in_place(self.runner, buffers, array, out_pointer, alpha, beta)
         else:
-            self._run_on_copies(runner, buffers, out_pointer, alpha, beta)
+            self._run_on_copies(self.runner, buffers, out_pointer, alpha, beta)
         if out:
             if out.is_copy:
                 out.library.copy_back(out)
@@ -125,7 +122,7 @@ class Call:
     def _run_in_place(
         self, runner: Runner, buffers: Mapping[str, Buffer], array: Any, out_pointer: int, alpha: complex, beta: complex
     ) -> None:
-        workspace, workspace_pointer = self.scratch() if self.scratch else _ABSENT
+        workspace, workspace_pointer = self.scratch() if self.scratch else ABSENT
         others = {"out": out_pointer, "workspace": workspace_pointer}
         resident = [buffer for buffer in buffers.values() if buffer.device == self.home]
         with ordered(resident, buffers[self.lead]) as (stream, held):
@@ -142,12 +139,12 @@ class Call:
     ) -> None:
         device, storage = int(self.device), self.out_storage
         with staging.Stage(device) as stage:
-            copies = {name: stage.copy(buffer) for name, buffer in buffers.items() if name != "out"}
+            copies = {"workspace": stage.reserve(self.plan.workspace_size)}
             if "out" in buffers and storage.packed_axis is not None:
                 copies["out"] = stage.copy(buffers["out"])  # Its last slots may hold bits that are not the result's.
             else:
                 copies["out"] = stage.reserve(staging.compact(storage).extent[1])
-            copies["workspace"] = stage.reserve(self.plan.workspace_size)
+            copies |= {name: stage.copy(buffer) for name, buffer in buffers.items() if name != "out"}
             runner(pointers_of(buffers, copies), alpha, beta, 0)
             staging.download(device, copies["out"], storage, out_pointer)
 
@@ -166,7 +163,7 @@ def _result_format(a: Buffer, b: Buffer, out: Buffer | None, epilogue: Epilogue,
     return format
 
 
-_calls: dict[Hashable, Call] = {}
+_calls: CallCache[Call] = CallCache()
 
 
 def clear_caches() -> None:
@@ -183,13 +180,13 @@ def multiply(
     try:
         a_key, a_pointer = SIGNERS[type(a)](a)
         b_key, b_pointer = SIGNERS[type(b)](b)
-        out_key, out_pointer = _ABSENT if out is None else SIGNERS[type(out)](out)
-        c_key, c_pointer = _ABSENT if c is None else SIGNERS[type(c)](c)
-        bias_key, bias_pointer = _ABSENT if bias is None else SIGNERS[type(bias)](bias)
-        offsets_key, offsets_pointer = _ABSENT if offsets is None else SIGNERS[type(offsets)](offsets)
+        out_key, out_pointer = ABSENT if out is None else SIGNERS[type(out)](out)
+        c_key, c_pointer = ABSENT if c is None else SIGNERS[type(c)](c)
+        bias_key, bias_pointer = ABSENT if bias is None else SIGNERS[type(bias)](bias)
+        offsets_key, offsets_pointer = ABSENT if offsets is None else SIGNERS[type(offsets)](offsets)
         key = (a_key, b_key, out_key, c_key, bias_key, offsets_key, alpha is None, options)
         call = _calls.get(key)
-    except (KeyError, TypeError, RuntimeError):  # No signer, an unhashable option, or a tensor with no memory.
+    except UNSIGNED:
         key = call = None
     if call is None:
         return _multiply_any((a, b, out, c, bias, offsets), alpha, beta, Options(*options), key)
@@ -203,12 +200,12 @@ def multiply(
     result = call.result
     if result:
         out, out_pointer = result.allocate()
-    _workspace, workspace_pointer = call.scratch() if call.scratch else _ABSENT
+    _workspace, workspace_pointer = call.scratch() if call.scratch else ABSENT
     pointers: Pointers
     pointers = (a_pointer, b_pointer, out_pointer, c_pointer, bias_pointer, offsets_pointer, workspace_pointer)
     if call.is_scaled:  # Signing has brought these up to date.
-        pointers += a._scales.pointers if call.a_is_scaled else _NO_SCALES
-        pointers += b._scales.pointers if call.b_is_scaled else _NO_SCALES
+        pointers += a._scales.pointers if call.a_is_scaled else NO_SCALES
+        pointers += b._scales.pointers if call.b_is_scaled else NO_SCALES
     if call.guard:
         call.guard.check(pointers)
         call.out_library.note_write(array_of(out))
@@ -225,7 +222,7 @@ def _multiply_any(arrays: tuple[Any, ...], alpha: Any, beta: Any, options: Optio
     call, buffers, alpha, beta = _prepare(arrays, alpha, beta, options)
     result = call.run(buffers, alpha, beta)
     if key is not None and call.is_direct and not any(buffer.is_copy for buffer in buffers.values()):
-        _remember(key, call)
+        _calls.remember(key, call)
     return result if call.result else arrays[2]
 
 
@@ -244,13 +241,6 @@ def _prepare(
         call = Call(buffers, alpha is not None, options)
     if call is None:
         call = Call(buffers, alpha is not None, options)
-        _remember(key, call)
+        _calls.remember(key, call)
     call.check(buffers)
     return call, buffers, scalar(alpha, "alpha", call.is_complex), scalar(beta, "beta", call.is_complex)
-
-
-def _remember(key: Hashable, call: Call) -> None:
-    if len(_calls) >= _MAX_CALLS:
-        with contextlib.suppress(KeyError, RuntimeError, StopIteration):  # Another thread may be evicting too.
-            del _calls[next(iter(_calls))]
-    _calls[key] = call

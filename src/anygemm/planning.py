@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from anygemm.arguments import GemmArgs, adopt_args, contiguous_bytes
@@ -11,6 +11,7 @@ from anygemm.arrays.library import HOST, Buffer, device_name
 from anygemm.arrays.overlap import OverlapGuard, overlaps
 from anygemm.arrays.tensor import adopt
 from anygemm.binding import bind, describe, guard_of, in_run_order, layouts_of, pointers_of, product_of
+from anygemm.call_cache import CallCache
 from anygemm.checks import check_offsets, check_writable, scalar
 from anygemm.contract.descriptor import BitOp, Epilogue, GemmDescriptor, simplest_scaling
 from anygemm.contract.layout import Order
@@ -34,7 +35,7 @@ class GemmPlan:
 
     def __init__(self, descriptor: GemmDescriptor, device: Device, preference: Preference, program: Program) -> None:
         self._descriptor, self._device, self._preference, self._program = descriptor, device, preference, program
-        self._bindings: dict[Hashable, _Binding] = {}
+        self._bindings: CallCache[_Binding] = CallCache(_MAX_BINDINGS)
 
     @classmethod
     def select(cls, descriptor: GemmDescriptor, device: str = "cpu", preference: Preference | None = None) -> GemmPlan:
@@ -126,9 +127,7 @@ class GemmPlan:
         signature = tuple((name, buffer.signature) for name, buffer in buffers.items())
         if (binding := self._bindings.get(signature)) is None:
             binding = self._match(buffers)
-            if len(self._bindings) >= _MAX_BINDINGS:
-                self._bindings.clear()
-            self._bindings[signature] = binding
+            self._bindings.remember(signature, binding)
         binding.guard.check(pointers_of(buffers))
         if (offsets := buffers.get("offsets")) and offsets.device == HOST:
             check_offsets(offsets.storage, offsets.pointer, self._descriptor.m)

@@ -12,6 +12,7 @@ from anygemm.arrays.registry import SIGNERS
 from anygemm.arrays.results import Result, result_storage, scratch_allocator
 from anygemm.arrays.scales import WHOLE, ScaleArrays, block_counts
 from anygemm.arrays.tensor import Tensor, adopt, adopt_operand
+from anygemm.call_cache import ABSENT, MOST_CALLS, UNSIGNED, CallCache
 from anygemm.devices import ordered
 from anygemm.errors import InvalidProblem
 from anygemm.formats import quantizing
@@ -24,10 +25,8 @@ from anygemm.shapes import with_rank
 
 _SCALE_FORMATS = (Format.float32, Format.float16, Format.bfloat16, Format.e8m0, Format.e4m3)
 _FLOAT_FORMATS = (Format.e2m1, Format.e2m3, Format.e3m2, Format.e4m3, Format.e5m2)
-_MAX_CALLS = 4096
-_ABSENT = (None, 0)
 
-_calls: dict[Hashable, _Call] = {}
+_calls: CallCache[_Call] = CallCache()
 
 
 def quantize(
@@ -56,7 +55,7 @@ def quantize(
         signature, pointer = SIGNERS[type(x)](x)
         key = (signature, format, block, axis, zero_point, scale_format)
         call = _calls.get(key)
-    except (KeyError, TypeError, RuntimeError):  # No signer, an unhashable option, or a tensor with no memory.
+    except UNSIGNED:
         key = call = None
     if call:
         return call.deliver(call.fill(pointer, call.current_stream(call.device) if call.device != HOST else 0))
@@ -70,9 +69,7 @@ def quantize(
         source, key = adopt(dequantize(x), "x"), None
     call = _prepare(source.library, source.device, source.storage, source.pointer & 15, scheme, given_block, is_turned)
     if key is not None and source.library.signer and not source.is_copy:
-        if len(_calls) >= _MAX_CALLS:
-            _calls.clear()
-        _calls[key] = call
+        _calls.remember(key, call)
     return call.run(source)
 
 
@@ -124,9 +121,9 @@ class _Call:
         """Allocate the codes, scale, zero, global scale and workspace, and queue the work that fills them."""
         codes, codes_pointer = self._codes.allocate()
         scale, scale_pointer = self._scale.allocate()
-        zero, zero_pointer = self._zero.allocate() if self._zero else _ABSENT
-        global_scale, global_pointer = self._global_scale.allocate() if self._global_scale else _ABSENT
-        workspace, workspace_pointer = self._scratch() if self._scratch else _ABSENT
+        zero, zero_pointer = self._zero.allocate() if self._zero else ABSENT
+        global_scale, global_pointer = self._global_scale.allocate() if self._global_scale else ABSENT
+        workspace, workspace_pointer = self._scratch() if self._scratch else ABSENT
         pointers = (source_pointer, codes_pointer, scale_pointer, zero_pointer, global_pointer)
         if self._launcher:
             self._launcher((*pointers, workspace_pointer), 1, 1, stream)
@@ -144,7 +141,7 @@ class _Call:
         return Tensor(codes, self._reading, self._is_turned, ScaleArrays(parts, self._block, None))
 
 
-_prepare = functools.lru_cache(maxsize=_MAX_CALLS)(_Call)
+_prepare = functools.lru_cache(MOST_CALLS)(_Call)
 
 
 def _is_turned(axis: Any, shape: tuple[int, ...]) -> bool:

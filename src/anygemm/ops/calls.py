@@ -16,6 +16,7 @@ from anygemm.arrays.overlap import overlaps, same_elements
 from anygemm.arrays.registry import SIGNERS
 from anygemm.arrays.results import Result, scratch_allocator
 from anygemm.arrays.tensor import adopt, array_of
+from anygemm.call_cache import MOST_CALLS, UNSIGNED, CallCache
 from anygemm.checks import check_writable
 from anygemm.contract.layout import FULL_ALIGNMENT
 from anygemm.contract.sku import KernelSku
@@ -34,9 +35,8 @@ from anygemm.ops.task import Options, Task, make_task
 
 _NUMBERS = (bool, int, float)
 _MAY_BE_NUMBERS = ("a", "b", "index", "values")
-_MAX_CALLS = 4096
 
-_calls: dict[Hashable, _Known] = {}
+_calls: CallCache[_Known] = CallCache()
 
 
 class _Known(NamedTuple):
@@ -81,9 +81,7 @@ class KernelRequest(NamedTuple):
         # A signature holds the value of a Python number, but not that of a NumPy one.
         is_signed = sum(type(each) in _NUMBERS for each in self.arguments.values()) == len(numbers)
         if key and call.device != HOST and is_plain and is_signed:
-            if len(_calls) >= _MAX_CALLS:
-                _calls.clear()
-            _calls[key] = _Known(call, tuple(numbers.items()), () if self.out is None else _near_out(buffers))
+            _calls.remember(key, _Known(call, tuple(numbers.items()), () if self.out is None else _near_out(buffers)))
         if self.out is None:
             return call.result.deliver(array, lead.array)
         out = buffers[-1]
@@ -127,7 +125,7 @@ class KernelRequest(NamedTuple):
                 signature, pointer = (repr(value), 0) if type(value) in _NUMBERS else SIGNERS[type(value)](value)
                 key.append(signature)
                 pointers.append(pointer)
-        except (KeyError, RuntimeError, ValueError):  # No signer, no memory, or an integer too long to print.
+        except (*UNSIGNED, ValueError):  # An integer may be too long to print.
             return None, []
         if self.out is not None:
             key += [each == pointers[-1] for each in pointers]
@@ -189,10 +187,10 @@ class _Call:
         return array, workspace
 
 
-_prepare = functools.lru_cache(maxsize=_MAX_CALLS)(_Call)
+_prepare = functools.lru_cache(MOST_CALLS)(_Call)
 
 
-@functools.lru_cache(maxsize=_MAX_CALLS)
+@functools.lru_cache(MOST_CALLS)
 def _task(operation: Operation, inputs: tuple[tuple[str, Storage], ...], out: Storage | None, options: Options) -> Task:
     return make_task(operation, dict(inputs), out, options)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from anygemm.arrays.library import HOST, Buffer
 from anygemm.arrays.numpy_arrays import NUMPY
 from anygemm.arrays.registry import SIGNERS
 from anygemm.arrays.results import Result, scratch_allocator
+from anygemm.call_cache import ABSENT, NO_SCALES, UNSIGNED, CallCache
 from anygemm.contract.preference import Preference
 from anygemm.contract.search import Metric, SearchProgram
 from anygemm.devices import common_device
@@ -18,13 +19,9 @@ from anygemm.formats.table import Format
 from anygemm.scaled import with_scale_buffers
 from anygemm.search.chunks import row_count
 from anygemm.search.inputs import check_comparable, check_enough_rows, read_count, read_device, read_metric, read_rows
-from anygemm.search.programs import MAX_CACHED, Plan, Request, forget_plans, plan_search, settings_of
+from anygemm.search.programs import Plan, Request, plan_search, settings_of
 from anygemm.search.scanning import Part, find_best, takes_one_run
 from anygemm.search.site import DRIVER, Site, index_format
-
-NO_SCALES = (0, 0, 0, 0)
-# What a signer raises for a type that has none, an unhashable option, or a tensor with no memory.
-UNSIGNED = (KeyError, TypeError, RuntimeError)
 
 
 class Direct:
@@ -53,13 +50,13 @@ class Direct:
         """Queue the search of these addresses, and return its results."""
         scores, scores_pointer = self._new_scores()
         indices, indices_pointer = self._new_indices()
-        _workspace, workspace_pointer = self._new_workspace() if self._new_workspace else (None, 0)
+        _workspace, workspace_pointer = self._new_workspace() if self._new_workspace else ABSENT
         pointers = (queries, rows, scores_pointer, indices_pointer, workspace_pointer, counts, 0, 0, *scales)
         self._runner(pointers, 0, 0.0, self._current_stream(self.device) if self._current_stream else 0)
         return scores, indices
 
 
-_calls: dict[Hashable, Direct] = {}
+_calls: CallCache[Direct] = CallCache()
 
 
 def topk(queries: Any, database: Any, k: int, *, metric: Metric = "hamming", device: Any = None) -> tuple[Any, Any]:
@@ -107,8 +104,8 @@ def search_arrays(
     site, parts = Site.beside(lead, read_device(home, device)), [Part(rows.buffer)]
     request = request_for(lead, parts, metric, k, preference)
     found = search_parts(site, lead, asked.buffer, parts, request)
-    if key is not None:
-        remember(_calls, key, direct_call(site, lead, asked.buffer, parts, request))
+    if key is not None and (call := direct_call(site, lead, asked.buffer, parts, request)):
+        _calls.remember(key, call)
     return found
 
 
@@ -156,17 +153,3 @@ def direct_call(site: Site, lead: Buffer, queries: Buffer, parts: Sequence[Part]
         return None
     plan = plan_search(queries, part.rows, request, device, part.counts is not None)
     return Direct(plan, lead, queries, part.rows) if plan.program else None
-
-
-def remember(calls: dict[Hashable, Direct], key: Hashable, call: Direct | None) -> None:
-    """Cache a call, if there is one."""
-    if call is not None:
-        if len(calls) >= MAX_CACHED:
-            calls.clear()
-        calls[key] = call
-
-
-def clear_caches() -> None:
-    """Forget every plan of `topk`."""
-    _calls.clear()
-    forget_plans()

@@ -5,25 +5,16 @@ from __future__ import annotations
 import math
 import numbers
 import threading
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from anygemm.arrays.library import HOST, Buffer, device_name
 from anygemm.arrays.registry import SIGNERS
+from anygemm.call_cache import NO_SCALES, UNSIGNED, CallCache
 from anygemm.contract.search import Metric
 from anygemm.devices import common_device
 from anygemm.errors import InvalidProblem, Unsupported
 from anygemm.scaled import with_scale_buffers
-from anygemm.search.calls import (
-    NO_SCALES,
-    UNSIGNED,
-    Direct,
-    check_indices_fit,
-    direct_call,
-    remember,
-    request_for,
-    search_parts,
-)
+from anygemm.search.calls import Direct, check_indices_fit, direct_call, request_for, search_parts
 from anygemm.search.chunks import row_count
 from anygemm.search.inputs import check_comparable, check_enough_rows, read_count, read_device, read_metric, read_rows
 from anygemm.search.programs import scale_pointers
@@ -41,11 +32,11 @@ class _Contents(NamedTuple):
     segments: tuple[Segment, ...]
     parts: tuple[Part, ...]
     size: int
-    calls: dict[Hashable, Direct]
+    calls: CallCache[Direct]
 
     @classmethod
     def of(cls, *segments: Segment) -> _Contents:
-        return cls(segments, tuple(each.part for each in segments), sum(each.size for each in segments), {})
+        return cls(segments, tuple(each.part for each in segments), sum(each.size for each in segments), CallCache())
 
 
 class Index:
@@ -134,8 +125,8 @@ class Index:
         check_enough_rows(k, contents.size)
         request = request_for(buffer, contents.parts, self._metric, k)
         found = search_parts(site, buffer, buffer, contents.parts, request)
-        if key is not None:
-            remember(contents.calls, key, direct_call(site, buffer, buffer, contents.parts, request))
+        if key is not None and (call := direct_call(site, buffer, buffer, contents.parts, request)):
+            contents.calls.remember(key, call)
         return found
 
     def range_search(self, queries: Any, threshold: float) -> tuple[Any, Any, Any]:

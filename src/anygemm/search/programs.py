@@ -143,11 +143,6 @@ def merger(descriptor: MergeDescriptor, device: int) -> Merger:
     return search.merger(descriptor, target_of(device))
 
 
-def forget_plans() -> None:
-    """Select afresh from now on."""
-    _plan.cache_clear()
-
-
 @functools.lru_cache(MAX_CACHED)
 def _plan(
     product: Product, alignments: tuple[int, int], request: Request, counted: bool, device: int, settings: Hashable
