@@ -3,10 +3,13 @@
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
+from support.processes import run_python
 
-from anygemm.cuda.runtime import cache
+from anygemm.cuda.runtime import cache, compiler
+from anygemm.errors import DeviceError
 
 COMPILE = """
 import hashlib
@@ -35,17 +38,89 @@ def test_eight_processes_share_an_empty_cache(folder):
     assert len(os.listdir(folder)) == 1
 
 
-@pytest.mark.parametrize("kept", [0.5, 0])
-def test_a_cut_file_is_rebuilt(folder, kept):
-    assert cache.fetch("key", lambda: b"first" * 100) == b"first" * 100
-    assert cache.fetch("key", lambda: b"unused") == b"first" * 100
-    (path,) = folder.iterdir()
-    os.truncate(path, int(path.stat().st_size * kept))
-    assert cache.fetch("key", lambda: b"second") == b"second"
-    assert cache.fetch("key", lambda: b"unused") == b"second"
+@pytest.mark.parametrize("damage", ["half", "nothing", "one bit", "another entry"])
+def test_a_damaged_file_is_rebuilt(folder, damage):
+    cache.write("another key", b"other")
+    (other,) = folder.iterdir()
+    cache.write("key", b"first" * 100)
+    assert cache.read("key") == b"first" * 100
+    (path,) = set(folder.iterdir()) - {other}
+    stored = path.read_bytes()
+    damaged = {"half": stored[:266], "one bit": stored[:-1] + b"u", "another entry": other.read_bytes()}
+    path.write_bytes(damaged.get(damage, b""))
+    assert cache.read("key") is None
+    cache.write("key", b"second")
+    assert cache.read("key") == b"second"
 
 
-def test_a_folder_that_cannot_be_written_costs_only_a_warning(folder):
+def test_a_folder_that_cannot_be_made_costs_only_a_warning(folder):
     folder.write_text("a file is in the way")
     with pytest.warns(RuntimeWarning, match="ANYGEMM_CACHE_DIR"):
-        assert cache.fetch("key", lambda: b"code") == b"code"
+        cache.write("key", b"code")
+    assert cache.read("key") is None
+
+
+@pytest.mark.parametrize(
+    ("trouble", "cure"),
+    [
+        # Permissions do not bind root.
+        ("os.chmod('.', 0o555); os.getuid() or os.seteuid(65534)", "os.seteuid(os.getuid()); os.chmod('.', 0o755)"),
+        ("setrlimit(RLIMIT_FSIZE, (100, -1))", "setrlimit(RLIMIT_FSIZE, (-1, -1))"),  # A write stops part way.
+    ],
+    ids=["read-only", "full"],
+)
+def test_a_folder_that_takes_no_more_still_serves_and_later_recovers(folder, trouble, cure):
+    cache.write("old", b"old")
+    code = f"""
+        import warnings
+        from resource import RLIMIT_FSIZE, setrlimit
+        from anygemm.cuda.runtime import cache
+        os.chdir(os.environ["ANYGEMM_CACHE_DIR"])
+        os.environ["ANYGEMM_CACHE_DIR"] = "."
+        with warnings.catch_warnings(record=True) as caught:
+            {trouble}
+            cache.write("new", bytes(1000))
+        print(cache.read("old"), cache.read("new"), len(os.listdir()), "ANYGEMM_CACHE_DIR" in str(caught[0].message))
+        {cure}
+        cache.write("new", b"new")
+        print(cache.read("new"))
+    """
+    assert run_python(code) == ["b'old'", "None", "1", "True", "b'new'"]
+
+
+def test_the_oldest_kernels_make_room_and_other_files_stay(folder, monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_BYTES", 3500)
+    folder.mkdir()
+    (folder / "mine.kernel").write_bytes(bytes(5000))
+    for age, key in enumerate("abcde"):
+        cache.write(key, bytes(1000))
+        os.utime(cache._path(key), (age, age))
+    assert [key for key in "abcde" if cache.read(key)] == ["c", "d", "e"]
+    assert (folder / "mine.kernel").exists()
+
+
+def test_a_warm_start_knows_nvrtcs_version_without_loading_it(folder):
+    pytest.importorskip("cuda.bindings")
+    pytest.importorskip("nvidia.cu13")
+    code = f"""{COMPILE}
+import sys
+from anygemm.cuda.runtime import compiler
+print("cuda.bindings.nvrtc" in sys.modules, compiler.nvrtc_version())
+print(*compiler._nvrtc().nvrtcVersion()[1:], compiler.nvrtc_version.__wrapped__())
+"""
+    for is_cold in ("True", "False"):
+        _, loaded, unloaded_version, major, minor, loaded_version = run_python(code)
+        assert loaded == is_cold
+        assert unloaded_version == loaded_version == f"{major}.{minor}"
+
+
+def test_missing_kernels_compile_side_by_side_and_a_failure_is_not_kept(folder, monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    sources = [compiler.KernelSource("row_counts.cuh", config, "sm_90a") for config in "abc"]
+    with pytest.raises(DeviceError, match=r"could not compile row_counts\.cuh"):
+        compiler.machine_codes(sources)
+    together = threading.Barrier(3, timeout=30)
+    monkeypatch.setattr(compiler, "compile_kernel", lambda source: (source.config.encode(), together.wait()))
+    for _ in range(2):
+        assert compiler.machine_codes(sources * 2) == {source: source.config.encode() for source in sources}
+        together.abort()

@@ -54,7 +54,7 @@ def target_of(device: int) -> Target:
     """The GPU with this index."""
     if not 0 <= device < driver.device_count():
         raise DeviceError(f"there is no cuda:{device}; this machine has {driver.device_count()} GPU(s)")
-    name = driver.call("cuDeviceGetName", 128, device).partition(b"\0")[0].decode()
+    name = driver.call("cuDeviceGetName", 128, driver.handle(device)).partition(b"\0")[0].decode()
     major, minor = (driver.attribute(device, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
     return Target(
         name=name,
@@ -62,7 +62,7 @@ def target_of(device: int) -> Target:
         architecture=_architecture(name, 10 * major + minor),
         multiprocessors=driver.attribute(device, "MULTIPROCESSOR_COUNT"),
         shared_bytes=driver.attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-        memory_bytes=int(driver.call("cuDeviceTotalMem", device)),
+        memory_bytes=int(driver.call("cuDeviceTotalMem", driver.handle(device))),
         device=device,
     )
 

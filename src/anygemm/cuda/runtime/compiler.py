@@ -1,7 +1,11 @@
 """From a kernel file and its constants to machine code, through NVRTC."""
 
+import ctypes
 import functools
 import hashlib
+import os
+import site
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +14,8 @@ from anygemm.cuda.runtime import cache, driver
 from anygemm.errors import DeviceError
 
 _OPTIONS = ("--std=c++20", "--ptxas-options=-v")
+_NVRTC_LIBRARY = "libnvrtc.so.13"
+_WHEEL_FILE = "nvidia/cu13/lib/libnvrtc-builtins.so."  # The version follows.
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +34,28 @@ class KernelSource:
 
 def machine_code(source: KernelSource) -> bytes:
     """The cubin, from the disk cache if it is there."""
-    key = repr((source, _OPTIONS, _files_digest(), _nvrtc().nvrtcVersion()[1:]))
-    return cache.fetch(key, lambda: compile_kernel(source)[0])
+    return machine_codes([source])[source]
+
+
+def machine_codes(sources: Iterable[KernelSource]) -> dict[KernelSource, bytes]:
+    """The cubins. Those that the disk cache lacks are compiled side by side, and stored."""
+    keys = {source: repr((source, _OPTIONS, _files_digest(), nvrtc_version())) for source in sources}
+    codes = {source: code for source, key in keys.items() if (code := cache.read(key))}
+    missing = [source for source in keys if source not in codes]
+    for source, (code, _) in zip(missing, _compile_together(missing), strict=True):
+        cache.write(keys[source], code)
+        codes[source] = code
+    return codes
+
+
+def _compile_together(sources: list[KernelSource]) -> list[tuple[bytes, str]]:
+    if len(sources) < 2:
+        return [compile_kernel(source) for source in sources]
+    from concurrent.futures import ThreadPoolExecutor  # A warm start has no time for this import.
+
+    _nvrtc()  # One thread loads it.
+    with ThreadPoolExecutor(len(sources)) as pool:
+        return list(pool.map(compile_kernel, sources))
 
 
 def compile_kernel(source: KernelSource) -> tuple[bytes, str]:
@@ -52,6 +78,23 @@ def compile_kernel(source: KernelSource) -> tuple[bytes, str]:
         return bytes(cubin), text
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+@functools.cache
+def nvrtc_version() -> str:
+    """That of the NVRTC that would compile: one that is loaded already, else its wheel's, else the system's.
+
+    The first two are read directly, because loading NVRTC's bindings would take most of a warm start.
+    """
+    try:
+        loaded = ctypes.CDLL(_NVRTC_LIBRARY, os.RTLD_NOLOAD)
+    except OSError:
+        for path in (path for packages in site.getsitepackages() for path in Path(packages).glob(f"{_WHEEL_FILE}*")):
+            return str(path).rpartition(_WHEEL_FILE)[2]
+        return ".".join(map(str, _nvrtc().nvrtcVersion()[1:]))
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    loaded.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return f"{major.value}.{minor.value}"
 
 
 @functools.cache

@@ -8,6 +8,13 @@ from typing import Any
 
 from anygemm.errors import DeviceError
 
+_REMEDIES = {
+    # We always call cuInit, so nothing else gives this.
+    "CUDA_ERROR_NOT_INITIALIZED": "a process that was forked after CUDA started cannot use a GPU, so start workers "
+    "with multiprocessing's 'spawn' or 'forkserver' method",
+    "CUDA_ERROR_OUT_OF_MEMORY": "free some GPU memory, such as another library's pool, or work on fewer rows at a time",
+}
+
 
 def bindings(name: str) -> Any:
     """One module of cuda-bindings."""
@@ -26,7 +33,8 @@ def api() -> Any:
     except Exception as error:  # Its type depends on the version of cuda-bindings.
         raise DeviceError("no NVIDIA driver was found (libcuda); install one, or use device='cpu'") from error
     if status:
-        raise DeviceError(f"the NVIDIA driver found no usable GPU ({status.name}); check nvidia-smi, or use the CPU")
+        remedy = _REMEDIES.get(status.name, "check nvidia-smi, or use the CPU")
+        raise DeviceError(f"the NVIDIA driver found no usable GPU ({status.name}); {remedy}")
     version = driver.cuDriverGetVersion()[1]
     if version < 13000:
         raise DeviceError(f"the NVIDIA driver supports CUDA {version // 1000}; anygemm needs 13 (driver 580 or newer)")
@@ -41,9 +49,11 @@ def call(function: str, *arguments: object) -> Any:
     return results[0] if results else None
 
 
-def failure(function: str, status: Any) -> DeviceError:
+def failure(action: str, status: Any) -> DeviceError:
     """The error for a status other than success."""
-    return DeviceError(f"{function} failed with {status.name}: {api().cuGetErrorString(status)[1].decode()}")
+    text = api().cuGetErrorString(status)[1] or b"no description"
+    remedy = f"; {_REMEDIES[status.name]}" if status.name in _REMEDIES else ""
+    return DeviceError(f"{action} failed with {status.name}: {text.decode()}{remedy}")
 
 
 def device_count() -> int:
@@ -51,15 +61,21 @@ def device_count() -> int:
     return int(call("cuDeviceGetCount"))
 
 
+def handle(device: int) -> Any:
+    """What the driver calls the GPU with this index."""
+    return call("cuDeviceGet", device)
+
+
 def attribute(device: int, name: str) -> int:
     """A `CU_DEVICE_ATTRIBUTE_` value."""
-    return int(call("cuDeviceGetAttribute", getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
+    member = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call("cuDeviceGetAttribute", member, handle(device)))
 
 
 @functools.cache
 def primary_context(device: int) -> Any:
     """The context that every array library shares."""
-    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device))
+    return call("cuDevicePrimaryCtxRetain", handle(device))
 
 
 @contextlib.contextmanager

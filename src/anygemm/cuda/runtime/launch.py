@@ -14,6 +14,9 @@ from anygemm.errors import Unsupported
 _MAP_BYTES = 128
 _MOST_BLOCKS = 2**31 - 1
 
+# A kernel stays loaded, because a captured graph may point to it. New shapes and addresses add none.
+_functions: dict[tuple[KernelSource, int], Any] = {}
+
 
 class Address(NamedTuple):
     """A place relative to one of the pointers that come with each run."""
@@ -59,10 +62,16 @@ class Launcher:
         self._device = device
         self._context = int(driver.primary_context(device))
         self._get_context, self._launch = driver.api().cuCtxGetCurrent, driver.api().cuLaunchKernelEx
+        missing = [launch.source for launch in launches if (launch.source, device) not in _functions]
+        for source, code in compiler.machine_codes(missing).items():
+            _functions[source, device] = _load(code, source.name, device)
         self.templates = [_Template(device, launch) for launch in launches]
 
     def __call__(self, pointers: tuple[int, ...], first: complex, second: complex, stream: int) -> None:
-        if int(self._get_context()[1]) != self._context:
+        status, context = self._get_context()
+        if status:
+            raise driver.failure("cuCtxGetCurrent", status)
+        if int(context) != self._context:
             with driver.current(self._device):
                 return self(pointers, first, second, stream)
         # 0.0 and -0.0 are equal as keys, but not as factors.
@@ -90,7 +99,7 @@ class _Template:
                 f"the problem needs {launch.blocks:,} blocks, more than one launch has; cut it into parts"
             )
         self._launch = launch
-        self._function = _load(launch.source, device)
+        self._function = _functions[launch.source, device]
         self._attributes = _launch_attributes(device)
         self._maps = [
             (_MAP_BYTES * i, each.address, _map_arguments(each)) for i, each in enumerate(launch.maps) if each
@@ -164,12 +173,9 @@ def _launch_attributes(device: int) -> list[Any]:
     return [attribute]
 
 
-@functools.cache
-def _load(source: KernelSource, device: int) -> Any:
-    """A kernel stays loaded, because a captured graph may point to it."""
-    code = compiler.machine_code(source)
+def _load(code: bytes, name: str, device: int) -> Any:
     with driver.current(device):
-        function = driver.call("cuModuleGetFunction", driver.call("cuModuleLoadData", code), source.name.encode())
+        function = driver.call("cuModuleGetFunction", driver.call("cuModuleLoadData", code), name.encode())
         attributes = driver.api().CUfunction_attribute
         fixed = driver.call("cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
         most = driver.attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - fixed

@@ -1,34 +1,35 @@
 """Device memory, copies and stream order, for arrays whose library provides none."""
 
 import collections
+import os
 import threading
 import weakref
 from typing import Any
 
 from anygemm.cuda.runtime import driver
-from anygemm.errors import DeviceError
 
 _held: collections.deque[tuple[Any, object]] = collections.deque()
 _held_lock = threading.Lock()
 
 
 class DeviceMemory:
-    """An allocation that is freed by `close`, or on collection."""
+    """An allocation that is freed by `close`, or on collection, once the GPU is idle."""
 
     def __init__(self, device: int, size: int) -> None:
         with driver.current(device):
-            try:
-                self.pointer = int(driver.call("cuMemAlloc", max(size, 1)))
-            except DeviceError as error:
-                raise DeviceError(f"cuda:{device} could not allocate {size:,} bytes: {error}") from None
-        self.size = size
-        self.close = weakref.finalize(self, _free, device, self.pointer)
+            status, pointer = driver.api().cuMemAlloc(max(size, 1))
+        if status:
+            raise driver.failure(f"taking {size:,} bytes on cuda:{device}", status)
+        self.pointer = int(pointer)
+        self.close = weakref.finalize(self, _free, device, self.pointer, os.getpid())
         self.close.atexit = False
 
 
-def _free(device: int, pointer: int) -> None:
-    with driver.current(device):
-        driver.call("cuMemFree", pointer)
+def _free(device: int, pointer: int, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child has the object, but not the memory.
+        with driver.current(device):
+            driver.call("cuCtxSynchronize")  # cuMemFree waits too, but does not promise to.
+            driver.call("cuMemFree", pointer)
 
 
 def upload(device: int, device_pointer: int, host_pointer: int, size: int, stream: int = 0) -> None:
