@@ -249,7 +249,7 @@ def test_the_output_has_ordinary_permissions(product):
     assert Path("d.npy").stat().st_mode == Path("a.npy").stat().st_mode
 
 
-@pytest.mark.parametrize("command", ["matmul", "bench"])
+@pytest.mark.parametrize("command", ["matmul", "quantize", "search", "bench"])
 def test_every_flag_is_documented(run, command):
     page = (Path(__file__).parents[1] / "docs/command.md").read_text()
     flags = set(re.findall(r"--[a-z-]+[a-z]", run(command, "--help").out)) - {"--help"}

@@ -25,6 +25,7 @@ def folder(tmp_path, monkeypatch):
         packed = np.packbits(values > 0, axis=1)
         np.save(f"{name}-float.npy", values)
         np.save(f"{name}-bool.npy", values > 0)
+        np.save(f"{name}-ones.npy", (values > 0).astype(int))
         np.save(f"{name}.npy", packed)
         np.save(f"{name}-binary.npy", (packed.astype(int) - 128).astype(np.int8))
         np.save(f"{name}-faiss.npy", np.asfortranarray(np.packbits(values > 0, axis=1, bitorder="little")))
@@ -55,6 +56,7 @@ def written(run, arguments):
     [
         "db.npy q.npy",
         "db-bool.npy q-bool.npy",
+        "db-ones.npy q-ones.npy --format bin",
         "db-binary.npy q-binary.npy --format binary",
         "db-faiss.npy q.npy --format bin --query-format ubinary",
         "db-float.npy q-float.npy --binarize",
@@ -124,6 +126,7 @@ def test_the_database_is_never_all_in_memory(run, name, monkeypatch):
     [
         ("db-float.npy q-float.npy", "db-float.npy holds float32, but hamming compares bits; pass --binarize"),
         ("db-binary.npy q-binary.npy", "--format binary"),
+        ("db-ones.npy q-ones.npy", "--format bin for other bits or 0s and 1s"),
         ("db.npy q-bool.npy", "db.npy holds plain bytes"),
         ("db.npy q.npy --format binary", "cannot read db.npy: data is uint8"),
         ("db.npy short.npy", "K is 32 bits in queries, but 40 in the database"),

@@ -121,7 +121,7 @@ def _check_bits(database: _Rows, queries: _Rows, metric: Metric) -> None:
         elif format not in (Format.bin, Format.bool):
             remedy = "--binarize to set a bit where x > 0"
             if format.is_integer and isinstance(sample, np.ndarray):
-                remedy = "--format binary for sentence-transformers' int8 bytes, --format bin for other packed bits"
+                remedy = "--format binary for sentence-transformers' bytes, --format bin for other bits or 0s and 1s"
             fault = f"{rows.path} holds {format}, but {metric} compares bits"
             raise InvalidProblem(f"{fault}; pass {remedy}, or --metric dot")
     if len(plain) == 1:
