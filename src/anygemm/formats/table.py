@@ -71,6 +71,7 @@ class Format(enum.StrEnum, metaclass=_FormatLookup):
         mantissa_bits: int = 0,
         specials: Specials = "none",
     ) -> Format:
+        assert bits in (1, 2, 4, 6, 8, 16, 32, 64, 128), "the native decoders know no other width"
         member = str.__new__(cls, name)
         member._value_ = str(name)
         member.bits, member.family, member.dtype_name = bits, family, dtype_name
