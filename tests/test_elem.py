@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import itertools
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -113,7 +114,8 @@ def test_cuda_integers_compile_against_the_standard_header():
 
 @pytest.mark.parametrize("header", ["hip_fp16.h", "hip_bf16.h"])
 def test_hip_spellings_compile_against_the_hip_headers(header):
-    if not Path("/usr/include/hip", header).exists():
-        pytest.skip(f"{header} is not installed; it comes with libamdhip64-dev, and hip_bf16.h from version 5.7 on")
+    folder = Path(os.environ.get("HIP_PATH", "/usr"), "include")
+    if not (folder / "hip" / header).exists():
+        pytest.skip(f"there is no {header} under {folder}; set HIP_PATH to HIP 5.7 or newer")
     checks = size_checks("hip", lambda name: ("bfloat" in name) == (header == "hip_bf16.h"))
-    compile_on_host(f"#include <stdint.h>\n#include <hip/{header}>\n{checks}", "-D__HIP_PLATFORM_AMD__")
+    compile_on_host(f"#include <stdint.h>\n#include <hip/{header}>\n{checks}", "-D__HIP_PLATFORM_AMD__", f"-I{folder}")
