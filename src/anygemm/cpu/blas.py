@@ -22,7 +22,8 @@ from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
 
 PIECE_BYTES = 64 << 20  # The most of one operand, or of the sums, that is held at a time.
-_PIECE_PRODUCTS = 1 << 36  # About a second on one core: BLAS cannot be interrupted.
+# About a second on one core: BLAS cannot be interrupted.
+_PIECE_PRODUCTS = {"float32": 1 << 36, "float64": 1 << 35, "complex64": 1 << 34, "complex128": 1 << 33}
 _COLUMN_STEP = 8  # Whole bytes of a packed result.
 
 _Block = tuple[int, int, int, int]  # Row, rows, column, columns.
@@ -48,7 +49,7 @@ class BlasRoute:
 
         size = total.bits // 8
         most = PIECE_BYTES // size
-        area = min(_PIECE_PRODUCTS // k, most if self._finishes else m * n)
+        area = min(max(_PIECE_PRODUCTS[total] // k, 1), most if self._finishes else m * n)
         most_rows = min(most // k if self._decodes_a else m, max(int(area**0.5), area // n))
         self._rows = even_part(m, m if area >= m * n and not self._decodes_a else most_rows, 1)
         most_columns = min(most // k if self._decodes_b else n, area // self._rows)
@@ -79,7 +80,7 @@ class BlasRoute:
         descriptor = self._descriptor
         k, total = descriptor.k, descriptor.sum_format
         products = math.prod(geometry.out.shape) * k
-        if not self.summary.passes and not descriptor.grouped and products <= _PIECE_PRODUCTS:
+        if not self.summary.passes and not descriptor.grouped and products <= _PIECE_PRODUCTS[total]:
             return lambda whole_batch: _in_one_call(geometry)
 
         number = native.Number[total]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -25,6 +27,8 @@ from anygemm.formats.table import Format
 _BLAS_PRODUCTS = {"float32": 1 << 21, "float64": 1 << 20, "complex64": 1 << 14, "complex128": 1 << 14}
 # BLAS packs what we have decoded a second time, which only more rows than this make up for.
 _PACKED_ONCE_ROWS = 256
+# A runner holds a table with a row for each product. Thousands of runners are cached, so few may keep a long one.
+_LONG_BATCH, _MOST_LONG_BATCHES = 256, 16
 
 
 class CpuProgram:
@@ -75,7 +79,14 @@ class CpuProgram:
             return self._bind_groups(geometry, bound)
         if self._is_empty:
             return lambda pointers, alpha, beta, stream: None
-        return self._route.bind(geometry, bound)(whole_products(geometry, bound))
+        prepare = self._route.bind(geometry, bound)
+
+        def make_runner() -> Runner:
+            return prepare(whole_products(geometry, bound))
+
+        if math.prod(self._descriptor.batch) <= _LONG_BATCH:
+            return make_runner()
+        return lambda pointers, alpha, beta, stream: _recent(make_runner)(pointers, alpha, beta, stream)
 
     def _bind_groups(self, geometry: Geometry, scales: BothScales) -> Runner:
         offsets, out, products = geometry.offsets, geometry.out, whole_products(geometry, scales)
@@ -99,6 +110,11 @@ class CpuProgram:
                 codec.write(0, rest, pointers[2] + used * out.strides[-2])
 
         return run
+
+
+@functools.lru_cache(_MOST_LONG_BATCHES)
+def _recent(make_runner: Callable[[], Runner]) -> Runner:
+    return make_runner()
 
 
 def _choose(descriptor: GemmDescriptor, instruction_set: str) -> Route:
