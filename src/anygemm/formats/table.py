@@ -20,7 +20,7 @@ Specials = Literal["ieee", "nan", "none"]
 class _FormatLookup(enum.EnumType):
     def __call__(cls, value: object) -> Any:  # type: ignore[override]
         # Enum's own search would compare an array with each name, element by element.
-        return super().__call__(value) if isinstance(value, str) else Format._missing_(value)
+        return (isinstance(value, str) and _NAMES.get(value)) or _look_up(value)
 
 
 class Format(enum.StrEnum, metaclass=_FormatLookup):
@@ -77,17 +77,6 @@ class Format(enum.StrEnum, metaclass=_FormatLookup):
         member.bits, member.family, member.dtype_name = bits, family, dtype_name
         member.exponent_bits, member.mantissa_bits, member.specials = exponent_bits, mantissa_bits, specials
         return member
-
-    @classmethod
-    def _missing_(cls, value: object) -> Format:
-        if isinstance(value, ElementKind):
-            return value.format
-        name = _spelling(value)
-        if name in _NAMES:
-            return _NAMES[name]
-        if name in _SCHEMES:
-            raise InvalidProblem(f"{name!r} is not an element format; {_SCHEMES[name]}")
-        raise InvalidProblem(f"unknown format {name!r}; {_remedy(name)}")
 
     def __repr__(self) -> str:
         return f"Format.{self}"
@@ -184,6 +173,17 @@ class ElementKind(enum.Enum):
     def format(self) -> Format:
         """The format that this kind names."""
         return self.value
+
+
+def _look_up(value: object) -> Format:
+    if isinstance(value, ElementKind):
+        return value.format
+    name = _spelling(value)
+    if name in _NAMES:
+        return _NAMES[name]
+    if name in _SCHEMES:
+        raise InvalidProblem(f"{name!r} is not an element format; {_SCHEMES[name]}")
+    raise InvalidProblem(f"unknown format {name!r}; {_remedy(name)}")
 
 
 def _spelling(value: object) -> str:
