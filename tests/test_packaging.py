@@ -31,8 +31,8 @@ def test_the_wheel_holds_the_kernel_sources_and_the_command(tmp_path):
     with zipfile.ZipFile(build("build_wheel", tmp_path)) as wheel:
         names = set(wheel.namelist())
         entry_points = wheel.read(f"anygemm-{ag.__version__}.dist-info/entry_points.txt").decode()
-    assert sources("anygemm/**/*.py", "anygemm/cuda/kernels/*.cuh", "anygemm/py.typed", under=ROOT / "src") <= names
-    assert not [name for name in names if name.endswith((".cpp", ".so", ".pyc"))]
+    wanted = sources("**/*.py", "**/*.pyi", "anygemm/cuda/kernels/*.cuh", "anygemm/py.typed", under=ROOT / "src")
+    assert {name for name in names if ".dist-info/" not in name} == wanted
     assert "anygemm = anygemm.cli:main" in entry_points
 
 
@@ -40,6 +40,11 @@ def test_the_source_archive_holds_what_a_build_needs(tmp_path):
     with tarfile.open(build("build_sdist", tmp_path)) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
     assert sources("CMakeLists.txt", "LICENSE", "src/**/*.cpp", "src/**/*.h", "src/**/*.cuh", under=ROOT) <= names
+    assert {name.partition("/")[0] for name in names} == {
+        *("benchmarks", "docs", "examples", "src", "tests"),
+        *(".gitignore", "CMakeLists.txt", "LICENSE", "Makefile", "PKG-INFO", "README.md", "pyproject.toml"),
+    }
+    assert not [name for name in names if name.endswith((".so", ".pyc"))]
 
 
 def test_the_command_starts_without_any_extra(tmp_path):
