@@ -23,14 +23,13 @@ class Tuning(NamedTuple):
     stages: int
     warps: int
     halvings: int  # A tile is stored in 2 ** halvings pieces, which leaves more shared memory to the stages.
-    flatten: bool = True  # Load the next tile's operands during this one's stores.
-    specialize: bool = False  # Give the loads warps of their own.
     blocks: int = 1  # On each multiprocessor.
 
 
+# The best of a wider search on an H100 with Triton 3.6, in which specialized warps gained under 1%.
 TUNINGS = (
     Tuning(128, 256, 128, 4, 8, 2),
-    Tuning(128, 256, 128, 3, 8, 1),
+    Tuning(128, 256, 128, 4, 8, 3),
     Tuning(256, 128, 128, 4, 8, 2),
     Tuning(128, 128, 128, 3, 4, 2, blocks=2),
 )
@@ -68,14 +67,12 @@ def _product(
     columns: tl.constexpr,
     depth: tl.constexpr,
     halvings: tl.constexpr,
-    flatten: tl.constexpr,
-    specialize: tl.constexpr,
 ) -> None:
     down, across = tl.cdiv(m, rows), tl.cdiv(n, columns)
     first, stride = tl.program_id(0), tl.num_programs(0)
     # The stores count tiles apart from the loads, which the pipeliner runs a tile ahead.
     stored = first - stride
-    for tile in tl.range(first, down * across, stride, flatten=flatten, warp_specialize=specialize):
+    for tile in tl.range(first, down * across, stride, flatten=True):
         row, column = _place(tile, down, across)
         sums = tl.zeros((rows, columns), tl.int32)
         for step in range(tl.cdiv(k, depth)):
@@ -96,7 +93,7 @@ def matmul(tuning: Tuning, a: Any, w: Any) -> Any:
         TensorDescriptor.from_tensor(a, [rows, depth]),
         TensorDescriptor.from_tensor(w, [columns, depth]),
         TensorDescriptor.from_tensor(result, [rows, columns >> tuning.halvings]),
-        *(m, n, k, rows, columns, depth, tuning.halvings, tuning.flatten, tuning.specialize),
+        *(m, n, k, rows, columns, depth, tuning.halvings),
         num_stages=tuning.stages,
         num_warps=tuning.warps,
     )
