@@ -1,5 +1,6 @@
 """The commands and their flags."""
 
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -131,6 +132,8 @@ def bench(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line, and exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a letter of a file's name.
     try:
         app(arguments, prog_name="anygemm")
     except (Error, MemoryError) as error:

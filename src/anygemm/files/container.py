@@ -76,6 +76,9 @@ class Container:
                 cut = _first_cut(text, self._identity[0] - self._start)
                 raise InvalidProblem(f"it is damaged ({cut or error}); download or write it again") from error
         self.metadata: dict[str, str] = self.entries.pop(METADATA, None) or {}
+        for name, entry in self.entries.items():
+            if not (isinstance(entry, dict) and isinstance(entry["dtype"], str)):  # The library's parser is laxer.
+                raise InvalidProblem(f"cannot read {path}: the entry of {name!r} is damaged: {entry!r}")
 
     def format_of(self, name: str) -> Format:
         """What a tensor holds."""
