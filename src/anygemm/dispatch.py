@@ -114,9 +114,7 @@ class Call:
         else:
             self._run_on_copies(self.runner, buffers, out_pointer, alpha, beta)
         if out:
-            if out.is_copy:
-                out.library.copy_back(out)
-            out.library.note_write(out.array)
+            out.finish_write()
         return self.result.deliver(array, lead.array) if self.result else None
 
     def _run_in_place(

@@ -107,9 +107,7 @@ class GemmPlan:
         runner, out = binding.runner(), buffers["out"]
         with ordered(list(buffers.values()), out, None if stream is None else stream_handle(stream)) as (handle, _):
             runner(pointers_of(buffers), alpha, beta, handle)
-        if out.is_copy:
-            out.library.copy_back(out)
-        out.library.note_write(out.array)
+        out.finish_write()
 
     def _product(self) -> str:
         d = self._descriptor

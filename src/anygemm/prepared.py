@@ -19,9 +19,10 @@ from anygemm.contract.layout import FULL_ALIGNMENT
 from anygemm.devices import ordered
 from anygemm.errors import InvalidProblem
 from anygemm.formats import codec
-from anygemm.formats.storage import Storage
+from anygemm.formats.storage import Storage, round_up
 from anygemm.formats.table import Format
 from anygemm.shapes import with_rank
+from anygemm.staging import as_plain_codes
 
 
 class Prepared(Opaque):
@@ -90,7 +91,7 @@ def prepare(tensor: Any) -> Prepared:
     scales = _prepared_scales(source, tensor._tensor if isinstance(tensor, Prepared) else tensor)
 
     step = math.lcm(8 * FULL_ALIGNMENT, format.bits) // format.bits
-    padded = Storage.dense(format, (*shape[:-1], -(-shape[-1] // step) * step))
+    padded = Storage.dense(format, (*shape[:-1], round_up(shape[-1], step)))
     result = Result(source.library, padded, source.device, as_tensor=True)
     array, pointer = result.allocate()
     if padded.shape != shape:  # Saved files would otherwise hold whatever was in that memory.
@@ -141,20 +142,14 @@ def _contiguous(part: Buffer, codes: Buffer) -> Any:
     result = Result(codes.library, storage, codes.device)
     array, pointer = result.allocate()
     _copy(part, storage, pointer, array, lead=codes)
-    array = result.deliver(array, codes.array)
-    return np.asarray(array) if isinstance(array, np.generic) else array
+    return result.deliver_part(array, codes.array)
 
 
 def _copy(source: Buffer, destination: Storage, pointer: int, array: Any, lead: Buffer | None = None) -> None:
-    """Copy codes unchanged. Conversion would turn an infinite e5m2 into the largest finite one."""
+    """Copy codes unchanged."""
     if 0 in destination.shape:
         return
-    origin, destination = with_rank(source.storage, 1), with_rank(destination, 1)
-    format = origin.format
-    if (origin.packed_axis, origin.slot_bytes, origin.bitorder) == (-1, 1, "little"):
-        origin, destination = (Storage(Format.uint8, each.slots, each.strides, 1) for each in (origin, destination))
-    elif not format.is_packed and format.family != "complex":
-        origin, destination = (each._replace(format=Format(f"uint{format.bits}")) for each in (origin, destination))
+    origin, destination = as_plain_codes(with_rank(source.storage, 1), with_rank(destination, 1))
     if source.device != HOST:
         from anygemm import cuda
 

@@ -1,4 +1,4 @@
-"""Copies of host arrays on a GPU, for `device="cuda"`."""
+"""Copies of arrays: their storage, and their way to a GPU and back for `device="cuda"`."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from anygemm.contract.scaling import Scales
 from anygemm.devices import gpu_memory
 from anygemm.formats.codec import slots_at
 from anygemm.formats.storage import Storage
+from anygemm.formats.table import Format
 from anygemm.shapes import Product
 
 
@@ -32,6 +33,23 @@ def compact_product(product: Product) -> Product:
         for each in product[1:]
     )
     return Product(Geometry._make(storage and compact(storage) for storage in product.geometry), *scaled)
+
+
+def is_byte_rows(storage: Storage) -> bool:
+    """Whether it is packed along its rows, into single bytes."""
+    return storage.packed_axis == -1 and storage.slot_bytes == 1
+
+
+def as_plain_codes(origin: Storage, target: Storage) -> tuple[Storage, Storage]:
+    """Both as unsigned integers where that moves the same bits: conversion is slower, and saturates infinity."""
+    format = origin.format
+    if is_byte_rows(origin) and is_byte_rows(target) and origin.bitorder == target.bitorder:
+        origin, target = (Storage(Format.uint8, each.slots, each.strides, 1) for each in (origin, target))
+        return origin, target
+    if format is not target.format or format.is_packed or format.family == "complex":
+        return origin, target
+    unsigned = Format(f"uint{8 * origin.slot_bytes}")
+    return origin._replace(format=unsigned), target._replace(format=unsigned)
 
 
 def upload(buffer: Buffer, device: int, device_pointer: int, stream: int = 0) -> None:

@@ -48,6 +48,12 @@ class Buffer(NamedTuple):
         """The same memory with its last two axes swapped."""
         return self._replace(storage=self.storage.mT, scales=self.scales and self.scales.mT)
 
+    def finish_write(self) -> None:
+        """Bring the caller's array, and its library, up to date with what a kernel wrote."""
+        if self.is_copy:
+            self.array[...] = self.owner
+        self.library.note_write(self.array)
+
     @property
     def with_scales(self) -> list[Buffer]:
         """This buffer, and those of its scales."""
@@ -106,10 +112,6 @@ class Library(abc.ABC):
 
     def note_write(self, array: Any) -> None:  # noqa: B027 (most libraries keep no record)
         """Record that a kernel wrote to the caller's array."""
-
-    def copy_back(self, buffer: Buffer) -> None:
-        """Store what was written to a copy in the array that it came from."""
-        buffer.array[...] = buffer.owner
 
     def reinterpret(self, array: Any, format: Format) -> Any:
         """The same bytes in the dtype of a format, which `has_dtype`; None if the library cannot do that."""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
+import os
 import re
 from typing import Any
 
@@ -19,6 +22,7 @@ from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
 
 _ADDRESSABLE_BYTES = 1 << 57
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # Libraries report exhaustion with general exception types, so only the text tells it from other failures.
 _EXHAUSTED = re.compile("out.of.memory|allocate|exhausted", re.IGNORECASE)
 
@@ -55,9 +59,16 @@ class Result:
     def deliver(self, array: Any, like: Any = None) -> Any:
         """What the caller gets for a filled array."""
         array = self.library.deliver(array, like)
-        if self.reading is None:
-            return array
-        return Tensor(np.asarray(array) if isinstance(array, np.generic) else array, self.reading)
+        return array if self.reading is None else Tensor(_with_memory(array), self.reading)
+
+    def deliver_part(self, array: Any, like: Any) -> Any:
+        """The same for an array that a Tensor will hold."""
+        return _with_memory(self.deliver(array, like))
+
+
+def _with_memory(array: Any) -> Any:
+    """NumPy delivers a scalar for an array with no axes, and a scalar has no address."""
+    return np.asarray(array) if isinstance(array, np.generic) else array
 
 
 def from_host(values: Any, format: Format, beside: Buffer) -> Any:
@@ -71,8 +82,7 @@ def from_host(values: Any, format: Format, beside: Buffer) -> Any:
         host = np.empty(size, np.uint8)
         codec.write(values, storage, host.ctypes.data)
         services.gpu_memory().upload(device, pointer, host.ctypes.data, size, library.current_stream(device))
-    array = result.deliver(array, beside.array)
-    return np.asarray(array) if isinstance(array, np.generic) else array
+    return result.deliver_part(array, beside.array)
 
 
 def scratch_allocator(library: Library, size: int, device: int) -> Allocator:
@@ -92,7 +102,20 @@ def _explained(allocator: Allocator, purpose: str, size: int, device: int) -> Al
                 raise _too_large(purpose, size, device) from error
             raise
 
-    return allocate
+    def refuse() -> tuple[Any, int]:
+        raise _too_large(purpose, size, device)
+
+    return refuse if device == HOST and size > _host_bytes() else allocate
+
+
+@functools.cache
+def _host_bytes() -> int:
+    """The memory of this machine or container. A system may promise more, and kill the process that uses it."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError), open(path) as file:  # With no limit, it says "max".
+            limits.append(int(file.read()))
+    return min(limits)
 
 
 def _too_large(purpose: str, size: int, device: int) -> OutOfMemory:

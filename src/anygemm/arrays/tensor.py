@@ -252,15 +252,20 @@ def adopt_operand(value: Any, name: str) -> Buffer:
 
 def to_host(buffer: Buffer) -> NDArray[Any]:
     """A copy of what one array holds, before any scales. It waits for a GPU."""
-    pointer = buffer.pointer
-    if buffer.device != HOST:
-        low, high = buffer.storage.extent
-        host = np.empty(high - low, np.uint8)
-        if host.size:
-            stream = buffer.library.current_stream(buffer.device)
-            services.gpu_memory().download(buffer.device, host.ctypes.data, pointer + low, host.size, stream)
-        pointer = host.ctypes.data - low
-    return np.array(codec.read(buffer.storage, pointer))
+    buffer = downloaded(buffer)
+    return np.array(codec.read(buffer.storage, buffer.pointer))
+
+
+def downloaded(buffer: Buffer) -> Buffer:
+    """A buffer that is on the host, or else a copy of it there with the same strides. It waits for a GPU."""
+    if buffer.device == HOST:
+        return buffer
+    low, high = buffer.storage.extent
+    host = np.empty(high - low, np.uint8)
+    if host.size:
+        stream = buffer.library.current_stream(buffer.device)
+        services.gpu_memory().download(buffer.device, host.ctypes.data, buffer.pointer + low, host.size, stream)
+    return buffer._replace(device=HOST, pointer=host.ctypes.data - low, owner=host)
 
 
 def exact_values(value: Any, name: str, signs: bool) -> NDArray[Any]:

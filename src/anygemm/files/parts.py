@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.arrays.library import HOST, Buffer
+from anygemm.arrays.library import Buffer
 from anygemm.arrays.numpy_arrays import numpy_dtype
 from anygemm.arrays.scales import PART_NAMES
-from anygemm.arrays.services import services
-from anygemm.arrays.tensor import Opaque, Tensor, describe
+from anygemm.arrays.tensor import Opaque, Tensor, describe, downloaded
 from anygemm.errors import InvalidProblem
 from anygemm.formats import codec
 from anygemm.formats.packing import pack, unpack
@@ -91,15 +90,8 @@ def _host_array(buffer: Buffer) -> Array:
 
 def _host_slots(buffer: Buffer) -> Array:
     """The slots, in memory that the result keeps alive."""
-    storage = buffer.storage
-    if buffer.device == HOST:
-        slots = codec.slots_at(storage, buffer.pointer)
-        if slots.size:
-            slots.base.owner = buffer  # type: ignore[union-attr]
-        return slots
-    low, high = storage.extent
-    host = np.empty(high - low, np.uint8)
-    if host.size:
-        stream = buffer.library.current_stream(buffer.device)
-        services.gpu_memory().download(buffer.device, host.ctypes.data, buffer.pointer + low, host.size, stream)
-    return _host_slots(buffer._replace(device=HOST, pointer=host.ctypes.data - low, owner=host))
+    buffer = downloaded(buffer)
+    slots = codec.slots_at(buffer.storage, buffer.pointer)
+    if slots.size:
+        slots.base.owner = buffer  # type: ignore[union-attr]
+    return slots

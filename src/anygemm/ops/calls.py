@@ -84,10 +84,7 @@ class KernelRequest(NamedTuple):
             _calls.remember(key, _Known(call, tuple(numbers.items()), () if self.out is None else _near_out(buffers)))
         if self.out is None:
             return call.result.deliver(array, lead.array)
-        out = buffers[-1]
-        if out.is_copy:
-            out.library.copy_back(out)
-        out.library.note_write(out.array)
+        buffers[-1].finish_write()
         return self.out
 
     def plan(self) -> Plan:

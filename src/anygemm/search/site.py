@@ -92,13 +92,13 @@ class Site(NamedTuple):
             self._download(source, destination)
             return
         source = self.bring(source._replace(scales=None))
-        origin, target = _as_plain_codes(source.storage, destination.storage)
+        origin, target = staging.as_plain_codes(source.storage, destination.storage)
         if self.device != HOST:
             from anygemm import cuda
 
             with self.working(source, destination) as (stream, _):
                 cuda.convert(origin, source.pointer, target, destination.pointer, self.device, stream)
-        elif origin.bitorder != target.bitorder and _is_byte_rows(origin) and _is_byte_rows(target):
+        elif origin.bitorder != target.bitorder and staging.is_byte_rows(origin) and staging.is_byte_rows(target):
             reversed_bytes = _BIT_REVERSALS[codec.slots_at(origin, source.pointer)]  # Far faster than unpacking.
             codec.slots_at(target, destination.pointer)[...] = reversed_bytes
         elif target.format.is_packed or target.format is not origin.format:
@@ -137,19 +137,3 @@ def host_buffer(array: NDArray[Any]) -> Buffer:
 def index_format(library: Library) -> Format:
     """int64, unless JAX is set to cut that to 32 bits."""
     return Format.int32 if library.name == "jax" and not sys.modules["jax"].config.jax_enable_x64 else Format.int64
-
-
-def _is_byte_rows(storage: Storage) -> bool:
-    return storage.packed_axis == -1 and storage.slot_bytes == 1
-
-
-def _as_plain_codes(origin: Storage, target: Storage) -> tuple[Storage, Storage]:
-    """Both as unsigned integers where that moves the same bits: conversion is slower, and saturates infinity."""
-    format = origin.format
-    if _is_byte_rows(origin) and _is_byte_rows(target) and origin.bitorder == target.bitorder:
-        origin, target = (Storage(Format.uint8, each.slots, each.strides, 1) for each in (origin, target))
-        return origin, target
-    if format is not target.format or format.is_packed or format.family == "complex":
-        return origin, target
-    unsigned = Format(f"uint{8 * origin.slot_bytes}")
-    return origin._replace(format=unsigned), target._replace(format=unsigned)

@@ -34,28 +34,27 @@ class KernelSource:
 
 def machine_code(source: KernelSource) -> bytes:
     """The cubin, from the disk cache if it is there."""
-    return machine_codes([source])[source]
+    if (code := cache.read(_key(source))) is None:
+        code, _ = compile_kernel(source)
+        cache.write(_key(source), code)
+    return code
 
 
 def machine_codes(sources: Iterable[KernelSource]) -> dict[KernelSource, bytes]:
-    """The cubins. Those that the disk cache lacks are compiled side by side, and stored."""
-    keys = {source: repr((source, _OPTIONS, _files_digest(), nvrtc_version())) for source in sources}
-    codes = {source: code for source, key in keys.items() if (code := cache.read(key))}
-    missing = [source for source in keys if source not in codes]
-    for source, (code, _) in zip(missing, _compile_together(missing), strict=True):
-        cache.write(keys[source], code)
-        codes[source] = code
-    return codes
+    """The cubins of one program. Those that the disk cache lacks are compiled side by side."""
+    stored = {source: cache.read(_key(source)) for source in sources}
+    missing = [source for source, code in stored.items() if code is None]
+    if len(missing) > 1:
+        from concurrent.futures import ThreadPoolExecutor  # A warm start has no time for this import.
+
+        _nvrtc()  # One thread loads it.
+        with ThreadPoolExecutor(len(missing)) as pool:
+            stored.update(zip(missing, pool.map(machine_code, missing), strict=True))
+    return {source: code or machine_code(source) for source, code in stored.items()}
 
 
-def _compile_together(sources: list[KernelSource]) -> list[tuple[bytes, str]]:
-    if len(sources) < 2:
-        return [compile_kernel(source) for source in sources]
-    from concurrent.futures import ThreadPoolExecutor  # A warm start has no time for this import.
-
-    _nvrtc()  # One thread loads it.
-    with ThreadPoolExecutor(len(sources)) as pool:
-        return list(pool.map(compile_kernel, sources))
+def _key(source: KernelSource) -> str:
+    return repr((source, _OPTIONS, _files_digest(), nvrtc_version()))
 
 
 def compile_kernel(source: KernelSource) -> tuple[bytes, str]:
