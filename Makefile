@@ -3,16 +3,18 @@
 # make test      lint, types, layers and tests (`make lint` and `make pytest` are its halves)
 # make bench     time anygemm beside its peers
 # make sanitize  run the CPU tests on a native module built with AddressSanitizer and UBSan (GCC, Linux)
+# make sanitize-gpu  run every kind of GPU kernel under compute-sanitizer, which must be on the PATH
+# make soak      check 10,000 random products against the reference; ARGS="--device cuda" for the GPU
 # make installs  install the last commit from a wheel and from a git URL, and run each copy outside the checkout
 #
 # Each installs what it needs into VENV. With an empty VENV, as in `make example VENV= PYTHON=python3`, nothing is
 # downloaded: that interpreter's own packages build anygemm into build/site, and run it from there.
-# ARGS goes to pytest or to the benchmark.
+# ARGS goes to pytest, the benchmark or the soak.
 
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: example models test lint pytest bench sanitize installs build-offline
+.PHONY: example models test lint pytest bench sanitize sanitize-gpu soak installs build-offline
 .NOTPARALLEL:
 
 ifeq ($(VENV),)
@@ -56,6 +58,12 @@ sanitize: $(call installed,test)
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$(CURDIR)/build/sanitize:$$($(RUN) -c 'import site; print(site.getsitepackages()[0])')" \
 		$(RUN) -S -m pytest --capture=sys -m "not gpu" --ignore tests/cpu/test_cpu_neon.py tests/cpu tests/test_properties.py \
 		tests/test_scaled_products.py tests/test_search_exact.py $(ARGS)
+
+sanitize-gpu: $(call installed,test)
+	$(RUN) tests/sanitize_gpu.py
+
+soak: $(call installed,test)
+	$(RUN) tests/soak.py $(ARGS)
 
 installs:
 	PYTHON="$(PYTHON)" tests/installs/run

@@ -11,7 +11,17 @@ import numpy as np
 import pytest
 from support.buffers import DEVICES, LAYOUTS
 from support.devices import skip_unless_runnable, steered
-from support.draws import FORMATS, REAL_FORMATS, SHAPES, draw_problem, neighbour, pick
+from support.draws import (
+    FORMATS,
+    NATIVE_PAIRS,
+    REAL_FORMATS,
+    SHAPES,
+    SKINNY_SHAPES,
+    draw_pair,
+    draw_problem,
+    neighbour,
+    pick,
+)
 from support.problems import check, check_product
 
 import anygemm as ag
@@ -19,13 +29,6 @@ from anygemm.contract.planes import InputLoadFlow, PlaneFlowPartition
 
 ROUNDS = range(int(os.environ.get("ANYGEMM_TEST_ROUNDS", "1")))
 TENSOR_CORE_FORMATS = [name for name in FORMATS if ag.Format(name).bits <= 8] + ["float16", "bfloat16", "tf32"]
-# The pairs that have an instruction of their own on some chip.
-NATIVE_PAIRS = [
-    *((name, name) for name in ("bin", "int4", "int8", "uint8", "e4m3", "e5m2", "float16", "bfloat16", "tf32")),
-    ("uint8", "int8"),
-    ("e4m3", "e5m2"),
-]
-SKINNY_SHAPES = ["few_rows", "few_columns", "long_k_few_rows"]
 TILED_SHAPES = ["ragged", "deep", "ragged", "deep", *SHAPES]
 
 MAIN, FIRST, LAST = (
@@ -52,10 +55,6 @@ def check_drawn(rng, pair, shape_class, device, preference=None, steerings=(None
     with steered(pick(rng, steerings) if device == "cuda" else None, int(rng.integers(1000))):
         check(rng, problem)
         check(rng, neighbour(rng, problem))
-
-
-def draw_pair(rng, formats):
-    return pick(rng, NATIVE_PAIRS) if rng.random() < 0.5 else (pick(rng, formats), pick(rng, formats))
 
 
 @pytest.mark.parametrize("round", ROUNDS)

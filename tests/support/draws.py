@@ -10,6 +10,13 @@ from support.problems import ACTIVATIONS, Problem
 FORMATS = [str(each) for each in Format]
 REAL_FORMATS = [str(each) for each in Format if each.family != "complex"]
 COMMON_RESULTS = ["int32", "int8", "uint8", "e4m3", "e5m2", "float16", "bfloat16", "float32"]
+# The pairs that have an instruction of their own on some chip.
+NATIVE_PAIRS = [
+    *((name, name) for name in ("bin", "int4", "int8", "uint8", "e4m3", "e5m2", "float16", "bfloat16", "tf32")),
+    ("uint8", "int8"),
+    ("e4m3", "e5m2"),
+]
+K_MAJOR = {"a_layout": "padded", "b_layout": "padded_column"}
 STAGE_BITS = 128 * 8
 
 # The ranges of M and N, and of K counted in pipeline stages.
@@ -18,6 +25,7 @@ SHAPES = {
     "ragged": ((129, 400), (257, 540), (0, 3)),
     "large": ((225, 256), (449, 512), (4, 10)),  # Nearly whole tiles of the largest size.
     "deep": ((17, 200), (17, 280), (8, 12)),
+    "ragged_and_deep": ((65, 330), (130, 330), (8, 40)),
     "few_rows": ((1, 16), (17, 700), (0, 12)),
     "few_columns": ((17, 700), (1, 16), (0, 12)),
     "long_k": ((17, 48), (17, 48), (32, 80)),
@@ -25,6 +33,7 @@ SHAPES = {
     "many_tiles": ((17, 24), (17, 24), (0, 2.5)),  # In a batch of more tiles than a GPU has multiprocessors.
     "empty": ((1, 150), (1, 150), (0, 2)),
 }
+SKINNY_SHAPES = ["few_rows", "few_columns", "long_k_few_rows"]
 
 
 def pick(rng, choices):
@@ -32,18 +41,15 @@ def pick(rng, choices):
     return choices[rng.integers(len(choices))]
 
 
+def draw_pair(rng, formats):
+    """Two formats: a native pair half of the time, else any two of these."""
+    return pick(rng, NATIVE_PAIRS) if rng.random() < 0.5 else (pick(rng, formats), pick(rng, formats))
+
+
 def draw_problem(rng, a_format, b_format, shape_class, *, device, preference=None, may_group=True, scaled=False):
     """A problem of these formats and one of `SHAPES`, with everything else left to chance."""
-    rows, columns, stages = SHAPES[shape_class]
-    stage = STAGE_BITS // max(Format(a_format).bits, Format(b_format).bits)
-    sizes = [int(rng.integers(*limits, endpoint=True)) for limits in (rows, columns)]
-    sizes.append(int(rng.uniform(*stages) * stage) + 1)
-    if rng.random() < 0.25:  # Whole fragments and stages take the paths that have no edge checks.
-        sizes = [-(-size // unit) * unit for size, unit in zip(sizes, (16, 16, stage), strict=True)]
-    if shape_class == "empty":
-        sizes[pick(rng, [0, 1, 2, 2])] = 0
-
-    options = _draw_layouts(rng) | _draw_arithmetic(rng, a_format, b_format, scaled)
+    sizes = _draw_sizes(rng, a_format, b_format, shape_class)
+    options = draw_layouts(rng) | _draw_arithmetic(rng, a_format, b_format, scaled)
     if shape_class == "many_tiles":
         options |= {"batch": (17, 18), "b_batch": pick(rng, [None, (18,), (17, 1)])}
     elif may_group and rng.random() < 0.15:
@@ -68,7 +74,34 @@ def neighbour(rng, problem):
     return dataclasses.replace(problem, m=m, n=n, k=k, groups=groups, data=("small",))
 
 
-def _draw_layouts(rng):
+def reshaped(rng, problem, shape_class):
+    """The same problem in any shape of a class. Half of them keep the alignment of dense rows."""
+    sizes = _draw_sizes(rng, problem.a_format, problem.b_format, shape_class)
+    m, n, k = sizes
+    if rng.random() < 0.5 and shape_class != "empty":
+        m, n, k = (
+            new + (old - new) % unit if old > unit else new
+            for new, old, unit in zip(sizes, (problem.m, problem.n, problem.k), (16, 16, 32), strict=True)
+        )
+    groups = problem.groups and _draw_groups(rng, m)
+    return dataclasses.replace(problem, m=m, n=n, k=k, groups=groups)
+
+
+def _draw_sizes(rng, a_format, b_format, shape_class):
+    rows, columns, stages = SHAPES[shape_class]
+    stage = STAGE_BITS // max(Format(a_format).bits, Format(b_format).bits)
+    sizes = [int(rng.integers(*limits, endpoint=True)) for limits in (rows, columns)]
+    sizes.append(int(rng.uniform(*stages) * stage) + 1)
+    if rng.random() < 0.25:  # Whole fragments and stages take the paths that have no edge checks.
+        sizes = [-(-size // unit) * unit for size, unit in zip(sizes, (16, 16, stage), strict=True)]
+    if shape_class == "empty":
+        sizes[pick(rng, [0, 1, 2, 2])] = 0
+    return sizes
+
+
+def draw_layouts(rng):
+    """A layout for each array of a problem."""
+
     def layout(*usual):
         return pick(rng, usual if rng.random() < 0.55 else list(LAYOUTS))
 

@@ -1,0 +1,173 @@
+"""Runs ragged products on every kind of GPU kernel, and searches, under compute-sanitizer. Any report is a failure.
+
+The arrays are NumPy's, so each copy on the GPU is an allocation of its own exact size, whose edges memcheck knows.
+"""
+
+import argparse
+import concurrent.futures
+import functools
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import numpy as np
+from support.searching import assert_best, assert_within, bit_scores, draw_bits
+from support.variants import forced, kernels_for, traits
+
+import anygemm as ag
+from anygemm import cuda
+from anygemm.search.calls import search_arrays
+
+TOOLS = ("memcheck", "racecheck", "synccheck")
+ROLES = ag.PlaneFlowPartition
+PREFERENCES = [
+    ag.Preference(),
+    ag.Preference(pipeline="wgmma", partition=ROLES.main_flow_only()),
+    ag.Preference(pipeline="mma_sync"),
+    ag.Preference(pipeline="mma_sync", partition=ROLES.load_only_first(2)),
+]
+
+
+def operand(rng, format, shape, block=None):
+    """A Tensor of small whole numbers, whose sums are exact in any order. Its scales are powers of two."""
+    codes = ag.cast(rng.integers(-2, 3, shape), format)
+    if block is None:
+        return codes
+    counts = ag.Scaling(block=block).blocks(*shape[-2:])
+    scale = (2.0 ** rng.integers(2, size=(*shape[:-2], *counts))).astype(np.float32)
+    return ag.view(codes.data, format, shape=shape, scale=scale, block=block)
+
+
+def products(rng):
+    """The arguments of products that end inside a tile along M, N and K."""
+
+    def product(a, b, m, n, k, a_block=None, b_block=None, batch=(), **options):
+        weights = operand(rng, b, (*batch, n, k), b_block)
+        return {"a": operand(rng, a, (m, k), a_block), "b": weights.mT, "out_format": "float32", **options}
+
+    def vector(*shape):
+        return rng.integers(-9, 9, shape).astype(np.float32)
+
+    yield product("int8", "int8", 257, 260, 656, out_format="int32")
+    yield product("int8", "int8", 131, 259, 651, alpha=2.0, c=vector(131, 259), bias=vector(259))  # Nothing is aligned.
+    yield product("bfloat16", "bfloat16", 257, 264, 328, out_format="bfloat16")
+    yield product("float16", "float16", 130, 136, 200) | {"b": operand(rng, "float16", (200, 136))}
+    yield product("float16", "float16", 70, 33, 4136)  # Long enough to split K.
+    yield product("bin", "bin", 130, 260, 2176, out_format="int32")
+    yield product("e4m3", "e4m3", 130, 260, 400, (1, 128), (128, 128))
+    yield product("int8", "int8", 150, 72, 272, batch=(3,), offsets=[70, 70, 141], out_format="int4")
+    yield product("float32", "float32", 70, 77, 99)
+    yield product("int8", "int8", 5, 77, 4112, out_format="int32")
+    yield product("bfloat16", "bfloat16", 77, 13, 1001)
+    for rows in (13, 45, 150):
+        yield product("bfloat16", "int4", rows, 203, 2208, b_block=(1, 128))
+
+
+def product_checks():
+    """The fastest kernel for each product and preference, and any other, wherever they have a trait not yet seen."""
+    seen, target = set(), cuda.target_of(0)
+    for arguments in products(np.random.default_rng(0)):
+        descriptor = ag.plan(**arguments, device="cuda").descriptor
+        # With two multiprocessors, each block takes many tiles.
+        for preference, multiprocessors in itertools.product(PREFERENCES, (2, target.multiprocessors)):
+            for rank, kernel in enumerate(kernels_for(descriptor, preference, multiprocessors)):
+                found = traits(kernel)
+                if rank == 0 and preference.partition is None:
+                    found.add((kernel.pipeline, descriptor))
+                if not found <= seen:
+                    seen |= found
+                    yield functools.partial(check_product, arguments, kernel)
+
+
+def check_product(arguments, kernel):
+    multiply = ag.grouped_matmul if "offsets" in arguments else ag.matmul
+    a, b = (np.asarray(arguments[name], np.float64) for name in "ab")
+    if "offsets" in arguments:
+        rows = np.searchsorted(arguments["offsets"], np.arange(len(a)), "right")
+        sums = np.stack([*(a @ b), np.zeros_like(a @ b[0])])[rows, np.arange(len(a))]
+    else:
+        sums = a @ (1 - b) + (1 - a) @ b if arguments["a"].format == "bin" else a @ b
+    expected = ag.cast(
+        arguments.get("alpha", 1) * sums + arguments.get("c", 0) + arguments.get("bias", 0), arguments["out_format"]
+    )
+    with forced(kernel):
+        result = multiply(**arguments, device="cuda")
+    np.testing.assert_array_equal(np.asarray(result, np.float64), np.asarray(expected, np.float64), kernel.name)
+
+
+def search_checks():
+    for pipeline in ["mma_sync", *["wgmma"] * (cuda.target_of(0).capability == 90)]:
+        for case in (("hamming", 5, 20_011, 200), ("tanimoto", 131, 1500, 1208), ("dot", 70, 3001, 208)):
+            yield functools.partial(check_search, *case, ag.Preference(pipeline=pipeline))
+    yield functools.partial(check_search, "hamming", 1030, 777, 256, None)
+    yield check_index
+
+
+def check_search(metric, m, n, length, preference):
+    queries, rows = draw_bits(np.random.default_rng(0), m, n, length)
+    operands = (each.astype(np.int8) if metric == "dot" else ag.cast(each, "bin") for each in (queries, rows))
+    assert_best(search_arrays(*operands, 7, metric, "cuda", preference), bit_scores(queries, rows, metric), 7, metric)
+
+
+def check_index():
+    """Rows with stored counts, in more than one segment, and a range search."""
+    queries, rows = draw_bits(np.random.default_rng(0), 19, 3001, 200)
+    index, scores = ag.Index(ag.cast(rows[:301], "bin"), device="cuda"), bit_scores(queries, rows, "hamming")
+    index.add(ag.cast(rows[301:], "bin"))
+    assert_best(index.search(ag.cast(queries, "bin"), 5), scores, 5, "hamming")
+    assert_within(index.range_search(ag.cast(queries, "bin"), 85), scores, 85, "hamming")
+
+
+def run_share(index, shares):
+    checks = [*product_checks(), *search_checks()][index::shares]
+    for check in checks:
+        check()
+    print(len(checks))
+
+
+def run_everywhere(tools, shares):
+    """Run every share under each tool, or under None, side by side. Returns whether all of them passed."""
+
+    def run(tool, index):
+        sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "3"] if tool else []
+        command = [*sanitizer, sys.executable, __file__, "--share", str(index), str(shares)]
+        return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+    start, passed = time.monotonic(), True
+    with concurrent.futures.ThreadPoolExecutor(len(tools) * shares) as pool:
+        running = {tool: pool.map(run, [tool] * shares, range(shares)) for tool in tools}
+        for tool, outcomes in running.items():
+            checks = failures = 0
+            for outcome in outcomes:
+                lines = outcome.stdout.splitlines()
+                # A warning, such as racecheck's about a possible hazard, does not set the exit status.
+                if outcome.returncode or sum(line.startswith("=====") for line in lines) > 2:
+                    failures += 1
+                    print(*[line for line in lines if "Host Frame" not in line][:40], sep="\n")
+                checks += sum(int(line) for line in lines if line.isdecimal())
+            seconds = time.monotonic() - start
+            print(
+                f"{tool or 'compiled'}: {checks} checks ran, {failures} processes failed, {seconds:.0f} s", flush=True
+            )
+            passed &= checks > 0 and not failures
+    return passed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--share", type=int, nargs=2, help=argparse.SUPPRESS)
+    if share := parser.parse_args().share:
+        return run_share(*share)
+    if not shutil.which("compute-sanitizer"):
+        sys.exit("compute-sanitizer is not on the PATH; it comes with the CUDA toolkit")
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    cores = min(os.cpu_count(), 16)
+    # The first round fills the kernel cache, so that the tools do not compile the same kernels three times.
+    sys.exit(not (run_everywhere([None], cores) and run_everywhere(TOOLS, max(cores // len(TOOLS), 1))))
+
+
+if __name__ == "__main__":
+    main()
