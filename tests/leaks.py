@@ -14,7 +14,7 @@ import numpy as np
 
 REPEATS = 10  # Of each shape, at other addresses and with other scalars.
 LENGTH = 64
-SIZES = 512  # M and N each take this many.
+SIZES = 512  # The span of N, which makes four times as many shapes as a cache holds.
 # Over the second half of the calls, as the entries of full caches differ in size.
 MOST_GROWTH = {"objects": 1.005, "peak resident": 1.03, "allocations": 1}
 
@@ -38,8 +38,8 @@ def kinds_of_call(device):
     import anygemm as ag
 
     move = np.asarray if device == "cpu" else __import__("cupy").asarray
-    codes, reals = (move(np.ones((4 * SIZES, LENGTH), dtype)) for dtype in (np.int8, np.float32))
-    counts = move(np.ones((4 * SIZES, SIZES + 16), np.int32))
+    codes = move(np.ones((4 * SIZES, LENGTH), np.int8))
+    counts, reals = (move(np.ones((4 * SIZES, SIZES + 16), dtype)) for dtype in (np.int32, np.float32))
     index, host = ag.Index(codes[:SIZES], metric="dot"), np.ones((4 * SIZES, LENGTH), np.int8)
 
     def rows(array, count, number):
@@ -54,8 +54,8 @@ def kinds_of_call(device):
         lambda m, n, number: ag.matmul(rows(host, m, number), rows(host, n, 7 * number).T, device=device),
         weights,
         lambda m, n, number: ag.topk(rows(codes, m, number), rows(codes, n, 7 * number), 3, metric="dot"),
-        lambda m, n, number: index.search(rows(codes, m, number), 1 + n % 50),
-        lambda m, n, number: ag.quantize(rows(reals, m + n, number)[:, : 16 + 16 * (n % 4)], "int8", block=(1, 16)),
+        lambda m, n, number: index.search(rows(codes, m, number), n // 4),
+        lambda m, n, number: ag.quantize(rows(reals, m, number)[:, :n], "int8", block=(1, 16)),
         lambda m, n, number: ag.cast(rows(counts, m, number)[:, :n], "int8"),
         lambda m, n, number: ag.ops.bitwise_xor(rows(counts, m, number)[:, :n], number),
     ]

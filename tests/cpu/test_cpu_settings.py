@@ -1,25 +1,14 @@
 """Settings, threads, forks and signals."""
 
-import os
-import subprocess
-import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support.processes import run_python
 
 import anygemm as ag
 from anygemm import cpu
 from anygemm.cpu.settings import INSTRUCTION_SETS
-
-
-def run_python(code, **environment):
-    source = "import numpy as np, anygemm as ag\n" + textwrap.dedent(code)
-    command = [sys.executable, "-c", source]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.split()
 
 
 def operands(rng, m=200, n=330, k=500):
