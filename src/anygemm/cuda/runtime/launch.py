@@ -150,6 +150,8 @@ class _Template:
 
 def _map_arguments(tensor_map: TensorMap) -> tuple[Any, tuple[Any, ...]]:
     api = driver.api()
+    # Fetching two lines at once helps only where rows start on a line.
+    promotion = 128 if tensor_map.strides[0] % 128 else 256
     return api.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8, (
         [api.cuuint64_t(size) for size in tensor_map.sizes],
         [api.cuuint64_t(stride) for stride in tensor_map.strides],
@@ -157,7 +159,7 @@ def _map_arguments(tensor_map: TensorMap) -> tuple[Any, tuple[Any, ...]]:
         [api.cuuint32_t(1)] * 3,
         api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor_map.box[0]}B"),
-        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        getattr(api.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{promotion}B"),
         api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
 
