@@ -16,11 +16,6 @@ pytestmark = pytest.mark.gpu
 ALIGNED = {"device": "cuda", "a_layout": "padded", "b_layout": "padded_column"}
 
 
-@pytest.fixture
-def cupy():
-    return pytest.importorskip("cupy")
-
-
 @pytest.mark.parametrize(
     ("capability", "a", "b", "instruction"),
     [

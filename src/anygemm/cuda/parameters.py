@@ -123,6 +123,11 @@ def tensor_map(matrix: Placed, box: tuple[int, int], splits: int = 1, split_stri
     return TensorMap(matrix.address, (matrix.row_bytes, rows, matrices), (row_stride, step), box)
 
 
+def operand_maps(matrix: Placed, row_bytes: int, rows: int) -> list[TensorMap]:
+    """`struct OperandMaps`, for boxes of this size."""
+    return [tensor_map(matrix, (row_bytes, height)) for height in (rows, matrix.storage.shape[-2] % rows or rows)]
+
+
 class Problem(NamedTuple):
     """`struct Problem`: the arguments of a GEMM kernel, or of the kernel that finishes its sums."""
 
@@ -144,6 +149,9 @@ class Problem(NamedTuple):
     offsets: Placed | None
     a_scales: PlacedScales | None = None
     b_scales: PlacedScales | None = None
+    band_rows: int = 2048
+    b_streams: bool = False
+    out_streams: bool = False
 
     def fields(self, a_unit: int = 1, b_unit: int = 1, out_unit: int = 1) -> list[Field]:
         """The units are the strides of tensor maps, for the matrices that have one."""
@@ -157,4 +165,5 @@ class Problem(NamedTuple):
             offsets = [self.offsets.address, storage.strides[0], storage.slot_bytes, storage.format.lowest < 0]
         sizes = [self.m, self.n, self.k, self.k_bytes, math.prod(self.batch)]
         splits = [self.splits, self.split_steps, self.split_stride // out_unit, out_unit]
-        return [*fields, *batch_fields(self.batch), *offsets, *sizes, *splits, Scalar(0), Scalar(1)]
+        order = [self.band_rows, self.b_streams, self.out_streams]
+        return [*fields, *batch_fields(self.batch), *offsets, *sizes, *splits, *order, Scalar(0), Scalar(1)]

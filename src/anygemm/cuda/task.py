@@ -31,7 +31,7 @@ class Operand:
     batch: tuple[int, ...]  # Without its repeats.
     scales: ScaleSplit
 
-    @property
+    @functools.cached_property
     def is_k_major(self) -> bool:
         """Whether each row is a bit stream that starts on 16 bytes and has no padding bits."""
         order, axis = ("row", -1) if self.name == "a" else ("column", -2)
@@ -39,7 +39,7 @@ class Operand:
         whole = not source.is_packed or (self.layout.packed_axis == axis and self.k * source.bits % 8 == 0)
         return self.layout.order == order and self.layout.alignment >= FULL_ALIGNMENT and whole
 
-    @property
+    @functools.cached_property
     def is_row_major(self) -> bool:
         """Whether it is the transpose of a K-major operand."""
         order = "column" if self.name == "a" else "row"
@@ -50,9 +50,16 @@ class Operand:
         """Whether a kernel can decode it as weights, scales included."""
         return self.is_k_major and decodes_in_pairs(self.widening.source, self.widening.scaling, self.widening.math)
 
-    def bytes_as(self, format: Format) -> int:
-        """Its size in a format, without padding."""
-        return math.prod(self.batch) * self.rows * ceil_div(self.k * format.bits, 8)
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        """Of one row as it is given, without padding."""
+        return ceil_div(self.k * self.widening.source.bits, 8)
+
+    @functools.cached_property
+    def sizes(self) -> tuple[int, int]:
+        """Its bytes as it is given, and as the instruction reads it."""
+        rows = math.prod(self.batch) * self.rows
+        return rows * self.row_bytes, rows * ceil_div(self.k * self.widening.math.bits, 8)
 
     @property
     def copy_stride(self) -> int:
@@ -91,12 +98,17 @@ class Task:
         """The batch shape of the result; groups share one matrix."""
         return (1,) if self.descriptor.grouped else self.descriptor.batch
 
-    @property
+    @functools.cached_property
+    def result_elements(self) -> int:
+        """Of all matrices."""
+        return math.prod(self.result_batch) * self.descriptor.m * self.descriptor.n
+
+    @functools.cached_property
     def scales_at_promotion(self) -> bool:
         """Whether block scales multiply each step's sums, and not the operands."""
         return any(each.scales.block and not each.widening.scaling for each in self.operands)
 
-    @property
+    @functools.cached_property
     def promotes(self) -> bool:
         """Whether fp8 sums move to float32 registers as they go."""
         wanted = self.scales_at_promotion or not self.preference.fast_accumulate

@@ -29,11 +29,13 @@ def wgmma_wrapper(route: Route, columns: int) -> str:
 
 
 def register_wgmma_wrapper(route: Route, columns: int) -> str:
-    """`mma(sums, a, b)`, where `a` is in registers."""
+    """`mma(sums, a, b, accumulate)`, where `a` is in registers."""
     first = columns // 2
     a = ", ".join(f"%{first + i}" for i in (1, 2, 3, 4))
-    inputs = '"r"(1), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)'
-    return _wgmma(route, columns, "const u32 (&a)[4], u64 b", f"{{{a}}}, %{first + 5}, p, 1, 1, 0", inputs)
+    inputs = '"r"(int(accumulate)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)'
+    return _wgmma(
+        route, columns, "const u32 (&a)[4], u64 b, bool accumulate", f"{{{a}}}, %{first + 5}, p, 1, 1, 0", inputs
+    )
 
 
 def _wgmma(route: Route, columns: int, parameters: str, operands: str, inputs: str) -> str:

@@ -46,6 +46,7 @@ enum class Specials { IEEE, NAN_ONLY, NONE };
 enum class Activation { NONE, RELU, GELU, SILU };
 enum class Partition { MAIN_FLOW_ONLY, LOAD_ONLY_FIRST, LOAD_ONLY_LAST };
 enum class Flow { MAIN_ONLY, LOAD_ONLY };
+enum class Axis { M, N, K };
 
 template <int BITS, Family FAMILY, int EXPONENT_BITS, int MANTISSA_BITS, Specials SPECIALS> struct Format {
   static constexpr int bits = BITS, exponent_bits = EXPONENT_BITS, mantissa_bits = MANTISSA_BITS;

@@ -12,6 +12,7 @@ struct Problem {
   i64 m, n, k, k_bytes, batches;
   i64 splits, split_steps, split_stride;  // K is cut into `splits` ranges of steps, whose sums lie `split_stride` apart.
   i64 out_unit;                           // The bytes that `out`'s batch strides and `split_stride` count.
+  i64 band_rows, b_streams, out_streams;  // See `Schedule`, and `evict_first`.
   double alpha[2], beta[2];
 
   // The end row of a group that begins at `begin`. Nobody has checked the offsets, so they are clamped.

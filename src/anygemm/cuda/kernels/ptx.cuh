@@ -28,8 +28,21 @@ template <class T> INLINE T from_lane(T value, int lane) {
   return value;
 }
 
+// Keeps a constant in a register. The compiler would rather spend an instruction on it at each use.
+INLINE u32 held(u32 constant) { return constant + __shfl_sync(~0u, lane_index(), 0); }
+
+// Unlike __byte_perm, this does not mask the selector.
+INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
 // Unlike __syncthreads, this may be reached from a different branch in each plane.
 INLINE void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
+// A second barrier, for PLANES of the planes.
+template <int PLANES> INLINE void sync_planes() { asm volatile("barrier.sync 1, %0;" ::"n"(32 * PLANES) : "memory"); }
 
 // Copies 16 bytes, if they are wanted.
 INLINE void copy_async_if(bool wanted, u32 destination, const void* source) {
@@ -57,6 +70,10 @@ INLINE void load_matrices(u32& first, u32& second, u32& third, u32& fourth, u32 
                : "r"(row_address));
 }
 
+INLINE void load_shared(u32 (&words)[4], u32 address) {
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address));
+}
+
 // For data that is read once: it leaves L1 to data that is read again.
 INLINE uint4 load_streaming(const void* source) {
   uint4 v;
@@ -79,6 +96,14 @@ template <int BYTES> INLINE auto load_with_neighbours(const void* source) {
 #if __CUDA_ARCH__ == 900
 
 // ---- Hopper: barriers and clusters
+
+// True in the first lane. Unlike a test of the lane's index, it tells the compiler that one lane is left, which
+// spares each TMA instruction a loop over the lanes.
+INLINE bool is_first_lane() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
 
 INLINE void init_barrier(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
@@ -106,8 +131,20 @@ INLINE void arrive_expecting(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-// Relaxed: it orders barriers and exits, and has no stores to flush.
-INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+// Relaxed: it has no stores to flush. Threads that have left are not waited for.
+INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+INLINE void publish_to_cluster() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
+INLINE void await_cluster() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
+
+INLINE float4 load_from_block(u32 address, u32 block_rank) {
+  float4 v;
+  asm volatile(
+      "{ .reg .b32 remote;\n"
+      "mapa.shared::cluster.u32 remote, %4, %5;\n"
+      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
+      : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(address), "r"(block_rank) : "memory");
+  return v;
+}
 
 // ---- Hopper: the tensor memory accelerator. Coordinates are (byte, row, matrix).
 
@@ -115,21 +152,35 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// With BLOCKS above 1, the box and its barrier signal land at the same offsets in each block of the cluster.
-template <int BLOCKS> INLINE void load_box(u32 destination, const TensorMap& map, int3 at, u32 barrier) {
-  if constexpr (BLOCKS == 1)
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
-                 ::"r"(destination), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier) : "memory");
-  else
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-                 ::"r"(destination), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"(u16((1 << BLOCKS) - 1))
-                 : "memory");
+// For data that streams: it is the first to leave L2. Other data takes no hint at all, since even evict_normal
+// slows the loads that several SMs make at once.
+INLINE u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
 }
 
-INLINE void store_box(const TensorMap& map, int3 at, u32 source) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
-               ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(source) : "memory");
+// With BLOCKS above 1, the box and its barrier signal land at the same offsets in each block of the cluster.
+template <int BLOCKS> INLINE void load_box(u32 destination, const TensorMap& map, int3 at, u32 barrier, bool streams) {
+#define LOAD "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define INPUTS "r"(destination), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier)
+  if constexpr (BLOCKS > 1)
+    asm volatile(LOAD ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::INPUTS, "h"(u16((1 << BLOCKS) - 1)) : "memory");
+  else if (streams)
+    asm volatile(LOAD ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::INPUTS, "l"(evict_first()) : "memory");
+  else
+    asm volatile(LOAD " [%0], [%1, {%2, %3, %4}], [%5];" ::INPUTS : "memory");
+#undef LOAD
+#undef INPUTS
+}
+
+INLINE void store_box(const TensorMap& map, int3 at, u32 source, bool streams) {
+  if (streams)
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
+                 ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(source), "l"(evict_first()) : "memory");
+  else
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(source) : "memory");
 }
 
 INLINE void commit_box_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

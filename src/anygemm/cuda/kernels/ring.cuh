@@ -5,7 +5,10 @@
 
 constexpr int PANEL_BYTES = 64 * 128;  // 64 rows of a K-major operand, or 64 x 64 elements of a transposed one.
 
-// A position in the ring. `full` says that a stage's data has landed; `empty`, that the cluster has read it.
+// The blocks whose stages are filled together, because they share an operand.
+constexpr int SHARERS = CLUSTER_AXIS == Axis::K ? 1 : CLUSTER;
+
+// A position in the ring. `full` says that a stage's data has landed; `empty`, that every sharer has read it.
 struct Ring {
   u32 stage = 0, parity = 0;
 
@@ -14,27 +17,38 @@ struct Ring {
   INLINE u32 full() const { return shared_address(shared) + BARRIERS_OFFSET + 16 * stage; }
   INLINE u32 empty() const { return full() + 8; }
 
-  INLINE void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
+  INLINE void advance(int stages = 1) {
+    if ((stage += stages) >= STAGES) stage -= STAGES, parity ^= 1;
   }
 
-  // Called by each compute plane.
-  INLINE void release() {
-    if constexpr (CLUSTER == 1) {
+  // Called by each plane that read the stage.
+  INLINE void release(int stages = 1) {
+    if constexpr (SHARERS == 1) {
       if (lane_index() == 0) arrive(empty());
     } else {
-      if (lane_index() < CLUSTER) arrive_in_block(empty(), lane_index());
+      if (lane_index() < SHARERS) arrive_in_block(empty(), lane_index());
     }
-    advance();
+    advance(stages);
   }
 
-  // Called by one thread.
-  static INLINE void init(int loaders) {
-    for (Ring ring; ring.parity == 0; ring.advance()) {
-      init_barrier(ring.full(), loaders);
-      init_barrier(ring.empty(), COMPUTE_PLANES * CLUSTER);
+  // Called by a plane after its last release: a block's barriers must outlive its peers' last signals.
+  INLINE void await_sharers() const {
+    if (SHARERS > 1 && lane_index() < STAGES) await_phase(Ring{u32(lane_index())}.empty(), parity ^ (lane_index() >= stage));
+  }
+
+  // Called by every thread, which then calls `await_open` before it uses the ring.
+  static INLINE void open(bool initialises, int loaders, int readers) {
+    if (initialises) {
+      const Ring ring = {u32(lane_index())};
+      if (ring.stage < STAGES) init_barrier(ring.full(), loaders), init_barrier(ring.empty(), readers * SHARERS);
+      publish_barriers();
     }
-    publish_barriers();
+    if constexpr (SHARERS > 1) arrive_in_cluster();
+  }
+
+  static INLINE void await_open() {
+    if constexpr (SHARERS > 1) await_cluster();
+    else sync_block();
   }
 };
 

@@ -11,11 +11,12 @@ struct Tile {
   bool blank;  // It lies past the last group, and is zero whatever the epilogue.
 };
 
+INLINE constexpr int blocks_along(Axis axis) { return axis == CLUSTER_AXIS ? CLUSTER : 1; }
+INLINE int rank_along(Axis axis) { return blockIdx.x % blocks_along(axis); }
+
 class Schedule {
-  // A cluster takes tiles that lie one above the other, so they share B.
-  static constexpr u32 CLUSTER_ROWS = TILE_M * CLUSTER;
-  // Tiles run down bands of this many clusters, so that one wave's operands stay in L2.
-  static constexpr u32 BAND = ceil_div(2048u, CLUSTER_ROWS);
+  // A cluster's blocks lie along one axis. Along M they share B, along N they share A, and along K a tile.
+  static constexpr u32 CLUSTER_ROWS = TILE_M * blocks_along(Axis::M), CLUSTER_COLUMNS = TILE_N * blocks_along(Axis::N);
 
   const Problem& problem;
   u32 work = blockIdx.x / CLUSTER;
@@ -26,7 +27,7 @@ class Schedule {
   INLINE explicit Schedule(const Problem& problem) : problem(problem) {}
 
   INLINE bool next(Tile& tile) {
-    const u32 across = ceil_div<u32>(problem.n, TILE_N), splits = problem.splits;
+    const u32 across = ceil_div<u32>(problem.n, CLUSTER_COLUMNS), splits = problem.splits;
     u32 down, index;
 
     // Find the matrix.
@@ -58,12 +59,18 @@ class Schedule {
     tile.first_step = tile.split * u32(problem.split_steps);
     const int all_steps = ceil_div<u64>(problem.k_bytes, STEP_BYTES);  // Bytes, so that one loop serves every format.
     tile.steps = tile.blank ? 0 : smaller<int>(problem.split_steps, all_steps - tile.first_step);
+    if constexpr (blocks_along(Axis::K) > 1) {
+      const int share = ceil_div(tile.steps, CLUSTER), before = smaller(rank_along(Axis::K) * share, tile.steps);
+      tile.first_step += before;
+      tile.steps = smaller(share, tile.steps - before);
+    }
 
-    // Find the place.
-    const u32 band = index / (BAND * across), height = smaller(BAND, down - band * BAND);
-    index -= band * BAND * across;
-    tile.row = group_begin + (band * BAND + index % height) * CLUSTER_ROWS + blockIdx.x % CLUSTER * TILE_M;
-    tile.column = index / height * TILE_N;
+    // Find the place. Tiles run down bands of rows, so that one wave's operands stay in L2.
+    const u32 tallest = ceil_div<u32>(problem.band_rows, CLUSTER_ROWS);
+    const u32 top = index / (tallest * across) * tallest, height = smaller(tallest, down - top);
+    index -= top * across;
+    tile.row = group_begin + (top + index % height) * CLUSTER_ROWS + rank_along(Axis::M) * TILE_M;
+    tile.column = index / height * CLUSTER_COLUMNS + rank_along(Axis::N) * TILE_N;
     return true;
   }
 };

@@ -1,174 +1,239 @@
-// Hopper's kernel for 4-bit and 8-bit weights against 16-bit activations, where the weights' bytes are the cost.
+// Hopper's kernel for 4-bit and 8-bit weights against 16-bit activations.
 // wgmma takes only its 64-row side from registers, so the product is computed transposed: each warpgroup decodes
 // 64 weight rows from the ring, and the tile's TILE_M activation rows are the instruction's columns.
+// One plane decodes slowly, so a small tile is given to several teams, which take turns along K.
 #include "planes.cuh"
-#include "ring.cuh"
-#include "strip.cuh"
+#include "tile_loads.cuh"
+#include "weight_only_store.cuh"
 #include "weights.cuh"
 
 using Roles = PlaneFlowPartition<Partition::LOAD_ONLY_LAST, COMPUTE_PLANES>;
 
 struct Parameters {
-  TensorMap a_map, b_map;
-  i64 stage_bytes;  // Less than a whole stage if the maps' boxes were cut to small matrices.
+  OperandMaps a_maps, b_maps;
   Problem problem;
 };
 
-// A stage is 128 elements of K: two halves of the activations, and then the weights.
-constexpr int STEP_ELEMENTS = STEP_BYTES / 2, HALF_BYTES = TILE_M * 128, WEIGHT_ROW_BYTES = STEP_ELEMENTS * WeightFormat::bits / 8;
-constexpr int SLICES = STEP_ELEMENTS / 16;  // One MMA each.
+// A stage holds the activations, in boxes of 64 elements of K, and then the weights.
+constexpr int STEP_ELEMENTS = STEP_BYTES / 2, BOXES = STEP_ELEMENTS / 64, BOX_BYTES = TILE_M * 128;
+constexpr int WEIGHT_ROW_BYTES = STEP_ELEMENTS * WeightFormat::bits / 8;
+// A slice is one MMA. One part of a step is decoded while the part before is multiplied.
+constexpr int PARTS = STEP_ELEMENTS / 16 / PART_SLICES;
+static_assert(PARTS % 2 == 0 && STAGES % TEAMS == 0);
 
-INLINE void load(const Parameters& parameters) {
+// ---- Loading
+
+INLINE void load(const Parameters& parameters, bool is_leading_plane) {
   const Problem& problem = parameters.problem;
   Schedule schedule(problem);
-  Ring ring;
-  for (Tile tile; schedule.next(tile);) {
-    const int a_matrix = problem.a.offset(problem.batch, tile.batch), b_matrix = problem.b.offset(problem.batch, tile.batch);
+  Tile tile;
+  TileRows<TILE_M, 128, SHARERS> a;
+  TileRows<TILE_N, WEIGHT_ROW_BYTES, 1> b;
+  const auto find_tile = [&] {
+    if (!schedule.next(tile)) return false;
+    place_operands(problem, tile, a, b);
+    return true;
+  };
+
+  // The first tile is found while the kernel before drains, unless that needs the group offsets.
+  bool has_tile = is_leading_plane && !GROUPED && find_tile();
+  Ring::await_open();
+  await_earlier_kernels();
+  if (!is_leading_plane || !is_first_lane()) return;
+  if constexpr (GROUPED) has_tile = find_tile();
+
+  for (Ring ring; has_tile; has_tile = !GATHERS && find_tile()) {
     for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step, ring.advance()) {
       await_phase(ring.empty(), ring.parity ^ 1);
-      arrive_expecting(ring.full(), parameters.stage_bytes);
-      load_box<1>(ring.address() + 2 * HALF_BYTES, parameters.b_map, {step * WEIGHT_ROW_BYTES, tile.column, b_matrix}, ring.full());
-      UNROLL for (int half = 0; half < 2; ++half)
-        load_box<1>(ring.address() + half * HALF_BYTES, parameters.a_map, {step * STEP_BYTES + 128 * half, tile.row, a_matrix}, ring.full());
+      arrive_expecting(ring.full(), BOXES * a.bytes() + b.bytes());
+      b.load(ring.address() + BOXES * BOX_BYTES, parameters.b_maps, step * WEIGHT_ROW_BYTES, ring.full(), problem.b_streams);
+      UNROLL for (int box = 0; box < BOXES; ++box)
+        a.load(ring.address() + box * BOX_BYTES, parameters.a_maps, step * STEP_BYTES + 128 * box, ring.full(), false);
     }
   }
 }
 
-// The scales of a lane's two weight rows, fetched a step ahead. The four lanes of a row share the fetching.
-class StepScales {
-  using Scale = PairScale<BBlockScaling, MathFormat>;
+// ---- Decoding
+
+using Scale = Choose<SCALES_SUMS, SumScale<BBlockScaling, MathFormat>, PairScale<BBlockScaling, MathFormat>>;
+constexpr float CODE_UNIT = 1.0f / (1 << -byte_exponent<WeightFormat, MathFormat>);
+
+// The scales of a lane's two weight rows. The four lanes that have those rows each fetch a different block's,
+// which together last for SPAN turns, and they do so SPAN turns ahead.
+class TurnScales {
   static constexpr int BLOCK = BBlockScaling::block_columns == WHOLE_AXIS ? STEP_ELEMENTS : smaller(BBlockScaling::block_columns, STEP_ELEMENTS);
   static constexpr int COUNT = STEP_ELEMENTS / BLOCK, OWN = ceil_div(COUNT, 4);
 
   const int last_column;
+  int column;  // In the lane's next block.
   Scale::Reader::Row rows[2];
   Scale::Reader::Codes coming[2][OWN];
   Scale own[2][OWN];
 
+  INLINE void fetch() {
+    UNROLL for (int j = 0; j < OWN; ++j)
+      UNROLL for (int i = 0; i < 2; ++i) coming[i][j] = rows[i].load(smaller(column + 4 * j * BLOCK, last_column));
+    column += SPAN * TEAMS * STEP_ELEMENTS;
+  }
+
  public:
-  INLINE StepScales(const Problem& problem, const Tile& tile, int row) : last_column(problem.k - 1) {
+  static constexpr int SPAN = ceil_div(4, COUNT);
+
+  INLINE TurnScales(const Problem& problem, const Tile& tile, int row, int step)
+      : last_column(problem.k - 1), column((step + lane_index() % 4 / COUNT * TEAMS) * STEP_ELEMENTS + lane_index() % 4 % COUNT * BLOCK) {
     const Scale::Reader reader(problem.b_scales, problem.batch, tile.blank ? 0 : tile.batch);
-    UNROLL for (int i = 0; i < 2; ++i) rows[i] = reader.row(smaller<int>(row + 8 * i, problem.n - 1));
-    fetch(tile.first_step);
+    UNROLL for (int i = 0; i < 2; ++i) rows[i] = reader.row(smaller<int>(row + i, problem.n - 1));
+    // As late as can be: the first scales should not queue behind the weights.
+    await_earlier_kernels();
+    fetch();
   }
 
-  INLINE void fetch(int step) {
-    UNROLL for (int j = 0; j < OWN; ++j) {
-      const int column = smaller(step * STEP_ELEMENTS + (4 * j + lane_index() % 4) % COUNT * BLOCK, last_column);
-      UNROLL for (int i = 0; i < 2; ++i) coming[i][j] = rows[i].load(column);
-    }
-  }
-
-  INLINE void begin(int step) {
+  // Call it before each SPAN turns.
+  INLINE void advance() {
     UNROLL for (int i = 0; i < 2; ++i)
-      UNROLL for (int j = 0; j < OWN; ++j) own[i][j] = Scale::of(coming[i][j]);
-    fetch(step + 1);
+      UNROLL for (int j = 0; j < OWN; ++j) own[i][j] = Scale::of(coming[i][j], CODE_UNIT);
+    fetch();
   }
 
   // Call it for each slice in turn.
-  INLINE void update(Scale& scale, int row, int slice) const {
+  INLINE void update(Scale& scale, int row, u32 turn, int slice) const {
     const int block = 16 * slice / BLOCK;
-    if (16 * slice % BLOCK != 0) return;
-    scale = COUNT == 1 ? own[row][0] : own[row][block / 4].of_lane(lane_index() / 4 * 4 + block % 4);
+    if (BBlockScaling::any && 16 * slice % BLOCK == 0) scale = own[row][block / 4].of_lane(turn % SPAN * COUNT + block % 4);
   }
 };
 
-// Lane 4g + t needs elements 2t and 2t + 1 of each 8. `eight` counts within the 16 bytes of `chunk`.
-INLINE u32 lane_codes(const Run<WeightFormat, 128 / WeightFormat::bits>& chunk, int eight) {
+using Bytes = ByteDecoder<WeightFormat, MathFormat>;
+using Chunk = Run<WeightFormat, 128 / WeightFormat::bits>;
+constexpr int PART_CHUNKS = PART_SLICES * 2 * WeightFormat::bits / 16;
+
+// Lane 4g + t needs elements 2t and 2t + 1 of each 8. `eight` counts within the chunk.
+INLINE u32 decode_lane_pair(const Bytes& bytes, const Chunk& chunk, int eight) {
   const u32 t = lane_index() % 4;
-  if constexpr (WeightFormat::bits == 4) return __byte_perm(chunk.words[eight], chunk.words[eight] >> 4, 0x400 + 0x101 * t);
-  else return __byte_perm(chunk.words[2 * eight], chunk.words[2 * eight + 1], 0x100 + 0x202 * t);
+  if constexpr (is_nibble_integer<WeightFormat>)
+    return bytes.decode(permute_bytes(chunk.words[eight], 0, 0x101 * t));
+  else if constexpr (WeightFormat::bits == 4)
+    return decode_pair<WeightFormat, MathFormat>(permute_bytes(chunk.words[eight], chunk.words[eight] >> 4, 0x400 + 0x101 * t));
+  else
+    return decode_pair<WeightFormat, MathFormat>(permute_bytes(chunk.words[2 * eight], chunk.words[2 * eight + 1], 0x100 + 0x202 * t));
 }
 
-using Fragments = u32[SLICES / 2][4];
+struct Codes {
+  Chunk chunks[2][PART_CHUNKS];
 
-INLINE void decode_half_step(Fragments& fragments, u32 weights, int tile_row, int half, const StepScales& scales,
-                             PairScale<BBlockScaling, MathFormat> (&scale)[2]) {
-  using Chunk = Run<WeightFormat, 128 / WeightFormat::bits>;
-  constexpr int SLICE_BYTES = 2 * WeightFormat::bits;
-  UNROLL for (int i = 0; i < 2; ++i) {
-    Chunk chunk;
-    UNROLL for (int s = 0; s < SLICES / 2; ++s) {
-      const int slice = half * SLICES / 2 + s, byte = slice * SLICE_BYTES;
-      const u32 place = swizzle<WEIGHT_ROW_BYTES>(tile_row * WEIGHT_ROW_BYTES + byte) + 8 * i * WEIGHT_ROW_BYTES;
-      if (byte % 16 == 0) chunk = Chunk::load<16>(shared + weights + place);
-      scales.update(scale[i], i, slice);
-      UNROLL for (int eight = 0; eight < 2; ++eight) {
-        const u32 codes = lane_codes(chunk, byte % 16 / WeightFormat::bits + eight);
-        fragments[s][i + 2 * eight] = scale[i].apply(decode_pair<WeightFormat, MathFormat>(codes));
+  INLINE void read(const Ring& ring, int tile_row, int part) {
+    // The swizzle is linear in the bits, so one address serves both rows.
+    const u32 first = ring.address() + swizzle<WEIGHT_ROW_BYTES>(tile_row * WEIGHT_ROW_BYTES);
+    UNROLL for (int i = 0; i < 2; ++i)
+      UNROLL for (int c = 0; c < PART_CHUNKS; ++c) {
+        const u32 flip = swizzle<WEIGHT_ROW_BYTES>(i * WEIGHT_ROW_BYTES + 16 * (part * PART_CHUNKS + c)) % WEIGHT_ROW_BYTES;
+        load_shared(chunks[i][c].words, (first ^ flip) + BOXES * BOX_BYTES + i * WEIGHT_ROW_BYTES);
       }
-    }
   }
-}
+};
 
-// For each 8 rows of the result, lane 4g + t holds rows 2t and 2t + 1 of columns g and g + 8.
-// Each 16 rows turn round in a slab of shared memory.
-INLINE void store(const Sum (&sums)[TILE_M / 2], const Problem& problem, const Tile& tile, int index) {
-  const int g = lane_index() / 4, first_column = tile.column + 16 * index;
-  const Epilogue epilogue(problem, tile.blank ? 0 : tile.batch);
-  const ColumnTerms columns[2] = {epilogue.column_terms(first_column + g), epilogue.column_terms(first_column + g + 8)};
-  char* start = problem.out.start(problem.batch, tile.batch) + tile.split * problem.split_stride;
-  char* slab = shared + SLABS_OFFSET + index * SLAB_BYTES;
-  UNROLL for (int strip = 0; strip < TILE_M / STRIP_ROWS; ++strip) {
-    const int first_row = tile.row + strip * STRIP_ROWS;
-    UNROLL for (int j = 0; j < 4; ++j) {
-      const int row = j / 2 * 8 + lane_index() % 4 * 2 + j % 2;
-      const RowTerms row_terms = epilogue.row_terms(first_row + row);
+// ---- Multiplying
+
+using Fragments = u32[PART_SLICES][4];
+
+// A plane's sums. With SCALES_SUMS, the MMAs sum each two parts by themselves, and the scale applies to that.
+class Sums {
+  Sum block[TILE_M / 2] = {};
+  float factors[2] = {};
+
+  INLINE void fold() {
+    await_mmas<0>();
+    pin(block);
+    UNROLL for (int i = 0; i < TILE_M / 2; ++i) total[i] += block[i] * factors[i / 2 % 2];
+  }
+
+ public:
+  Sum total[TILE_M / 2] = {};
+
+  // Returns once the part before has been multiplied, so that its fragments are free.
+  template <class S> INLINE void multiply(Fragments& fragments, u32 activations, int part, const S (&scales)[2]) {
+    const bool begins_block = SCALES_SUMS && part % 2 == 0;
+    if constexpr (SCALES_SUMS)
+      if (begins_block) fold(), factors[0] = scales[0].factor, factors[1] = scales[1].factor;
+    auto& into = SCALES_SUMS ? block : total;
+    pin(into);
+    UNROLL for (auto& fragment : fragments) pin(fragment);
+    begin_mmas();
+    UNROLL for (int s = 0, slice = part * PART_SLICES; s < PART_SLICES; ++s, ++slice)
+      mma(into, fragments[s], operand_descriptor<false>(activations, slice % 4) + slice / 4 * (BOX_BYTES >> 4), s > 0 || !begins_block);
+    commit_mmas();
+    await_mmas<1>();
+  }
+
+  INLINE void finish() {
+    if constexpr (SCALES_SUMS) fold();
+    else await_mmas<0>(), pin(total);
+  }
+};
+
+// Decodes and multiplies the stage at `reading`. The stage before is released once its last MMAs are done.
+INLINE void multiply_turn(Sums& sums, Fragments (&fragments)[2], const Bytes& bytes, const TurnScales& scales, int turn, int tile_row,
+                          const Ring& reading, Ring& releasing) {
+  constexpr int SLICES_PER_CHUNK = PART_SLICES / PART_CHUNKS;
+  Scale scale[2];
+  Codes codes;
+  await_phase(reading.full(), reading.parity);
+  codes.read(reading, tile_row, 0);
+  UNROLL for (int part = 0; part < PARTS; ++part) {
+    UNROLL for (int s = 0; s < PART_SLICES; ++s)
       UNROLL for (int i = 0; i < 2; ++i) {
-        const Sum sum = sums[8 * strip + j / 2 * 4 + 2 * i + j % 2];
-        Run<OutFormat, 1> result = {};
-        result.put(0, encode<OutFormat>(epilogue.apply(sum, first_row + row, first_column + g + 8 * i, row_terms, columns[i])));
-        result.store<OutFormat::bytes>(slab + swizzle<SLAB_ROW_BYTES>(row * SLAB_ROW_BYTES + (g + 8 * i) * OutFormat::bytes));
+        scales.update(scale[i], i, turn, part * PART_SLICES + s);
+        UNROLL for (int eight = 0; eight < 2; ++eight)
+          fragments[part % 2][s][i + 2 * eight] =
+              scale[i].apply(decode_lane_pair(bytes, codes.chunks[i][s / SLICES_PER_CHUNK], s % SLICES_PER_CHUNK * 2 + eight));
       }
-    }
-    __syncwarp();
-    drain_slab(slab, problem, tile, start, first_row, first_column);
-    __syncwarp();
+    if (part + 1 < PARTS) codes.read(reading, tile_row, part + 1);
+    sums.multiply(fragments[part % 2], reading.address(), part, scale);
+    if (part == 0 && turn > 0) releasing.release(TEAMS);
+    // This returns at once. Without a branch between the parts, ptxas serialises their MMAs.
+    if (part > 0 && part + 1 < PARTS) await_phase(reading.full(), reading.parity);
   }
 }
 
 INLINE void compute(const Problem& problem, int index) {
-  const int tile_row = 16 * index + lane_index() / 4;
+  const int team = index / TEAM_PLANES, tile_row = 16 * (index % TEAM_PLANES) + 2 * (lane_index() / 4);
+  const Bytes bytes;
   Schedule schedule(problem);
-  Ring reading, releasing;
+  Ring reading = {u32(team)}, releasing = reading;
   for (Tile tile; schedule.next(tile);) {
-    StepScales scales(problem, tile, tile.column + tile_row);
-    Sum sums[TILE_M / 2] = {};
-    Fragments fragments[2];  // One half of a step is decoded while the other is multiplied.
-    for (int step = 0; step < tile.steps; ++step, reading.advance()) {
-      scales.begin(tile.first_step + step);
-      await_phase(reading.full(), reading.parity);
-      PairScale<BBlockScaling, MathFormat> scale[2];
-      UNROLL for (int half = 0; half < 2; ++half) {
-        decode_half_step(fragments[half], reading.offset() + 2 * HALF_BYTES, tile_row, half, scales, scale);
-        pin(sums);
-        UNROLL for (auto& fragment : fragments[half]) pin(fragment);
-        begin_mmas();
-        UNROLL for (int s = 0; s < SLICES / 2; ++s)
-          mma(sums, fragments[half][s], operand_descriptor<false>(reading.address() + half * HALF_BYTES, s));
-        commit_mmas();
-        await_mmas<1>();
-        if (half == 0 && step > 0) releasing.release();
-      }
+    TurnScales scales(problem, tile, tile.column + tile_row, tile.first_step + team);
+    const int turns = ceil_div<u32>(tile.steps - team, TEAMS);
+    Sums sums;
+    Fragments fragments[2];
+    // With one loop, the compiler would copy the scales, and so wait for them, in the turn that fetches them.
+    for (int turn = 0; turn < turns;) {
+      scales.advance();
+      _Pragma("unroll 1") do {
+        multiply_turn(sums, fragments, bytes, scales, turn, tile_row, reading, releasing);
+        reading.advance(TEAMS);
+      } while (++turn < turns && u32(turn) % scales.SPAN != 0);
     }
-    await_mmas<0>();
-    pin(sums);
-    if (tile.steps > 0) releasing.release();
-    store(sums, problem, tile, index);
+    sums.finish();
+    if (turns > 0) releasing.release(TEAMS);
+
+    const TransposedStorer storer(problem, tile, 1 / CODE_UNIT);
+    if constexpr (GATHERS) return storer.gather_and_store(sums.total, index, tile_row);
+    else storer.store(sums.total, tile_row);
   }
+  releasing.await_sharers();
 }
 
-extern "C" __global__ void __launch_bounds__(32 * (COMPUTE_PLANES + 1), BLOCKS_PER_SM)
+extern "C" __global__ void __launch_bounds__(32 * (COMPUTE_PLANES + LOAD_PLANES), 1) __cluster_dims__(CLUSTER, 1, 1)
 KERNEL_NAME(const __grid_constant__ Parameters parameters) {
   const int plane = plane_index();
-  const bool is_leader = Roles::elect_load_leader(plane, lane_index());
-  if (is_leader) {
-    prefetch_map(parameters.a_map);
-    prefetch_map(parameters.b_map);
-    Ring::init(1);
+  if (Roles::elect_load_leader(plane, lane_index())) parameters.a_maps.prefetch(), parameters.b_maps.prefetch();
+  Ring::open(plane == 0, 1, TEAM_PLANES);
+  if (Roles::is_load_plane(plane)) {
+    shrink_registers<LOAD_REGISTERS>();
+    load(parameters, Roles::elect_load_leader(plane, 0));
+  } else {
+    grow_registers<COMPUTE_REGISTERS>();
+    Ring::await_open();
+    if constexpr (GROUPED) await_earlier_kernels();
+    compute(parameters.problem, Roles::compute_index(plane));
   }
-  __syncthreads();
-  await_earlier_kernels();
-  if (Roles::is_compute_plane(plane)) compute(parameters.problem, Roles::compute_index(plane));
-  else if (is_leader) load(parameters);
 }

@@ -8,6 +8,17 @@ template <class M> constexpr bool is_bfloat = M::exponent_bits == 8;
 INLINE constexpr u32 both_halves(u32 bits) { return bits * 0x10001; }
 template <class M> INLINE constexpr u32 powers_of_two(int exponent) { return both_halves((M::bias + exponent) << M::mantissa_bits); }
 
+// The bits of zero, or of a normal number that M holds exactly.
+template <class M> INLINE consteval u32 constant_bits(double x) {
+  if (x <= 0) return x == 0 ? 0 : 0x8000 | constant_bits<M>(-x);
+  int exponent = M::bias;
+  for (; x >= 2; x /= 2) ++exponent;
+  for (; x < 1; x *= 2) --exponent;
+  return (exponent << M::mantissa_bits) + u32((x - 1) * (1 << M::mantissa_bits));
+}
+
+template <class M> INLINE consteval u32 constant_pair(double low, double high) { return constant_bits<M>(low) | constant_bits<M>(high) << 16; }
+
 template <class M> INLINE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   u32 result;
   if constexpr (is_bfloat<M>) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
@@ -61,6 +72,24 @@ template <class F, class M> INLINE u32 decode_pair(u32 x, int shift = 0) {
   }
 }
 
+// A 4-bit integer can be decoded where it lies in its byte, which saves a shift. In bfloat16 the upper code reaches
+// the exponent's lowest bit. Subnormal numbers stay linear there, but can be raised only to a quarter of the code.
+template <class F> constexpr bool is_nibble_integer = F::bits == 4 && F::family != Family::FLOAT;
+template <class F, class M> constexpr int byte_exponent = is_nibble_integer<F> && is_bfloat<M> ? -2 : 0;
+
+template <class F, class M> class ByteDecoder {
+  static constexpr int OFFSET = F::family == Family::SIGNED ? 8 : 0, WHOLE = 1 << M::mantissa_bits;
+  static constexpr u32 ORIGIN = constant_pair<M>(WHOLE, is_bfloat<M> ? 0 : WHOLE) | OFFSET * 0x100001;
+  static constexpr u32 FACTORS = is_bfloat<M> ? constant_pair<M>(0.25, 0x1p127) : constant_pair<M>(1, 0.0625);
+  static constexpr u32 TERMS = is_bfloat<M> ? constant_pair<M>(-(WHOLE + OFFSET) / 4, -OFFSET / 4)
+                                            : constant_pair<M>(-(WHOLE + OFFSET), -(WHOLE / 16 + OFFSET));
+  const u32 factors = is_nibble_integer<F> ? held(FACTORS) : 0;
+
+ public:
+  // The two codes of a byte that lies low in each half of `x`, times 2^byte_exponent.
+  INLINE u32 decode(u32 x) const { return multiply_add_pairs<M>(mask_and_flip(x, 0x00F0000F, ORIGIN), factors, TERMS); }
+};
+
 // One block's scale and zero point, ready for pairs. A weight is rounded to M once.
 template <class S, class M> struct PairScale {
   using Reader = ScaleReader<S, float>;
@@ -70,8 +99,9 @@ template <class S, class M> struct PairScale {
 
   u32 high, low, zero;
 
-  static INLINE PairScale of(typename Reader::Codes codes) {
-    const float scale = Reader::scale(codes), zero = Reader::zero(codes);
+  // `unit` is what a code of 1 decodes to.
+  static INLINE PairScale of(typename Reader::Codes codes, float unit = 1) {
+    const float scale = Reader::scale(codes), zero = Reader::zero(codes) * unit;
     PairScale made = {encode_float_pair<M>(scale, scale), 0, encode_float_pair<M>(zero, zero)};
     if constexpr (!FITS && is_bfloat<M>) {
       // Two bfloat16 parts hold 16 bits of a scale. The first is cut, not rounded, so that it cannot overflow.
@@ -84,10 +114,11 @@ template <class S, class M> struct PairScale {
     return made;
   }
 
+  // That of one of the four lanes that share a row.
   INLINE PairScale of_lane(int lane) const {
-    PairScale found = {__shfl_sync(~0u, high, lane)};
-    if constexpr (!FITS && is_bfloat<M>) found.low = __shfl_sync(~0u, low, lane);
-    if constexpr (S::has_zero) found.zero = __shfl_sync(~0u, zero, lane);
+    PairScale found = {__shfl_sync(~0u, high, lane, 4)};
+    if constexpr (!FITS && is_bfloat<M>) found.low = __shfl_sync(~0u, low, lane, 4);
+    if constexpr (S::has_zero) found.zero = __shfl_sync(~0u, zero, lane, 4);
     return found;
   }
 
@@ -101,4 +132,20 @@ template <class S, class M> struct PairScale {
     // float16 has too little range to hold a scale in parts.
     else return encode_float_pair<M>(decode_half(pair) * __uint_as_float(high), decode_half(pair >> 16) * __uint_as_float(high));
   }
+};
+
+// The same for a block whose scale waits for its sums. That rounds no weight, and is cheaper where the sums are few.
+template <class S, class M> struct SumScale {
+  using Reader = ScaleReader<S, float>;
+
+  float factor;
+  u32 zero;
+
+  static INLINE SumScale of(typename Reader::Codes codes, float unit) {
+    return {Reader::scale(codes), PairScale<S, M>::of(codes, unit).zero};
+  }
+
+  INLINE SumScale of_lane(int lane) const { return {__shfl_sync(~0u, factor, lane, 4), S::has_zero ? __shfl_sync(~0u, zero, lane, 4) : 0}; }
+
+  INLINE u32 apply(u32 pair) const { return S::has_zero ? subtract_pairs<M>(pair, zero) : pair; }
 };

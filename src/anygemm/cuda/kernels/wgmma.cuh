@@ -26,22 +26,22 @@ class Storer {
     UNROLL for (int offset = 0; offset < TILE_N; offset += SLAB_COLUMNS) {
       char* slab = slabs + next * SLAB_BYTES;
       next = next + 1 == SLABS ? 0 : next + 1;
-      if (STORES_BY_TMA && lane_index() == 0) await_box_stores<SLABS - 1>();
+      if (STORES_BY_TMA && is_first_lane()) await_box_stores<SLABS - 1>();
       __syncwarp();
       fill_slab(slab, sums, offset, epilogue, row, rows, columns);
       if (by_tma) publish_to_async_proxy();
       __syncwarp();
       const int column = tile.column + offset;
       if (!by_tma) drain_slab(slab, problem, tile, problem.out.data + matrix * problem.out_unit, row, column);
-      if (STORES_BY_TMA && lane_index() == 0) {
-        if (by_tma) store_box(parameters.out_map, {column * OutFormat::bytes, row, int(matrix)}, shared_address(slab));
+      if (STORES_BY_TMA && is_first_lane()) {
+        if (by_tma) store_box(parameters.out_map, {column * OutFormat::bytes, row, int(matrix)}, shared_address(slab), problem.out_streams);
         commit_box_stores();
       }
     }
   }
 
   INLINE ~Storer() {
-    if (STORES_BY_TMA && lane_index() == 0) await_box_stores<0>();
+    if (STORES_BY_TMA && is_first_lane()) await_box_stores<0>();
   }
 };
 

@@ -1,15 +1,14 @@
 // The Hopper pipeline: persistent blocks, a ring of stages that TMA fills, and warpgroups that multiply from it.
-// Each warpgroup computes 64 rows of the tile. The blocks of a cluster each fetch a part of B for all of them.
+// Each warpgroup computes 64 rows of the tile. The blocks of a cluster each fetch a part of what they share.
 #pragma once
 #include "planes.cuh"
 #include "ring.cuh"
-#include "schedule.cuh"
+#include "tile_loads.cuh"
 
 using Roles = PlaneFlowPartition<PARTITION, THRESHOLD>;
 
 struct Operands {
-  TensorMap a_map, b_map;
-  i64 a_bytes, b_bytes;  // Of one step. TMA is slow to fill in zeros, so a small matrix gets a smaller box.
+  OperandMaps a_maps, b_maps;
   Problem problem;
 };
 
@@ -17,26 +16,22 @@ constexpr int A_BYTES = TILE_M * STEP_BYTES, MMAS_PER_STEP = STEP_BYTES / 32;
 
 // ---- Loading
 
+template <int ROWS, bool TRANSPOSED, int BLOCKS>
+using TileOperand = Choose<TRANSPOSED, TileColumns<ROWS, BLOCKS>, TileRows<ROWS, STEP_BYTES, BLOCKS>>;
+
 // One thread's walk over every step of every tile, for the operands of one flow.
 template <Flow FLOW, class Order> class Loader {
   const Operands& operands;
   Order schedule;
   Ring ring;
   Tile tile = {};
-  int a_matrix, b_matrix;
+  TileOperand<TILE_M, A_TRANSPOSED, blocks_along(Axis::N)> a;
+  TileOperand<TILE_N, B_TRANSPOSED, blocks_along(Axis::M)> b;
 
-  template <int ROWS, bool TRANSPOSED, int BLOCKS>
-  INLINE void load_operand(u32 destination, const TensorMap& map, int row, int matrix) const {
-    const int part = blockIdx.x % BLOCKS, step = tile.first_step;
-    if constexpr (TRANSPOSED) {
-      UNROLL for (int panel = 0; panel < ROWS / 64; ++panel) {
-        const int3 at = {2 * (row + 64 * panel), 64 * step + part * (64 / BLOCKS), matrix};
-        load_box<BLOCKS>(destination + panel * PANEL_BYTES + part * (PANEL_BYTES / BLOCKS), map, at, ring.full());
-      }
-    } else {
-      const int3 at = {step * STEP_BYTES, row + part * (ROWS / BLOCKS), matrix};
-      load_box<BLOCKS>(destination + part * (ROWS / BLOCKS * STEP_BYTES), map, at, ring.full());
-    }
+  INLINE bool find_tile() {
+    if (!schedule.next(tile)) return false;
+    place_operands(operands.problem, tile, a, b);
+    return true;
   }
 
  public:
@@ -44,17 +39,19 @@ template <Flow FLOW, class Order> class Loader {
 
   INLINE explicit Loader(const Operands& operands) : operands(operands), schedule(operands.problem) {}
 
+  // Work for the time in which the kernel before drains. Group offsets cannot be read yet.
+  INLINE void look_ahead() {
+    if constexpr (!GROUPED) find_tile();
+  }
+
   INLINE bool load_step() {
-    const Problem& problem = operands.problem;
-    while (tile.steps == 0) {
-      if (!schedule.next(tile)) return false;
-      a_matrix = problem.a.offset(problem.batch, tile.batch);
-      b_matrix = problem.b.offset(problem.batch, tile.batch);
-    }
+    while (tile.steps == 0)
+      if (!find_tile()) return false;
+    const int byte = tile.first_step * STEP_BYTES;
     await_phase(ring.empty(), ring.parity ^ 1);
-    arrive_expecting(ring.full(), (A_FLOW == FLOW) * operands.a_bytes + (B_FLOW == FLOW) * operands.b_bytes);
-    if constexpr (A_FLOW == FLOW) load_operand<TILE_M, A_TRANSPOSED, 1>(ring.address(), operands.a_map, tile.row, a_matrix);
-    if constexpr (B_FLOW == FLOW) load_operand<TILE_N, B_TRANSPOSED, CLUSTER>(ring.address() + A_BYTES, operands.b_map, tile.column, b_matrix);
+    arrive_expecting(ring.full(), (A_FLOW == FLOW) * a.bytes() + (B_FLOW == FLOW) * b.bytes());
+    if constexpr (A_FLOW == FLOW) a.load(ring.address(), operands.a_maps, byte, ring.full(), false);
+    if constexpr (B_FLOW == FLOW) b.load(ring.address() + A_BYTES, operands.b_maps, byte, ring.full(), operands.problem.b_streams);
     ring.advance();
     ++tile.first_step, --tile.steps;
     return true;
@@ -109,7 +106,7 @@ template <class Order = Schedule> class Consumer {
 
   INLINE void load(int steps) {
     if constexpr (LOADS) {
-      if (index == 0 && lane_index() == 0)
+      if (index == 0 && is_first_lane())
         for (int i = 0; i < steps; ++i) loader.load_step();
       __syncwarp();
     }
@@ -131,6 +128,8 @@ template <class Order = Schedule> class Consumer {
 
  public:
   INLINE Consumer(const Operands& operands, int index) : problem(operands.problem), index(index), loader(operands) { load(STAGES); }
+
+  INLINE ~Consumer() { releasing.await_sharers(); }
 
   // `meanwhile` runs while the last MMAs do.
   template <int COUNT, class Work> INLINE auto multiply(Sum (&sums)[COUNT], const Tile& tile, Work meanwhile) {
@@ -182,26 +181,22 @@ template <class Order = Schedule> class Consumer {
 // Gives each plane its role. A compute plane calls `compute` with its index, which drives a `Consumer`.
 template <class Order = Schedule, class Compute> INLINE void run_block(const Operands& operands, Compute compute) {
   const int plane = plane_index();
-  const bool is_leader = Roles::elect_load_leader(plane, lane_index());
-  if (is_leader) {
-    prefetch_map(operands.a_map);
-    prefetch_map(operands.b_map);
-    Ring::init(A_FLOW == B_FLOW ? 1 : 2);
-  }
-  __syncthreads();
-  if constexpr (CLUSTER > 1) sync_cluster();
-  await_earlier_kernels();
+  if (Roles::elect_load_leader(plane, lane_index())) operands.a_maps.prefetch(), operands.b_maps.prefetch();
+  Ring::open(plane == Roles::first_compute_plane, A_FLOW == B_FLOW ? 1 : 2, COMPUTE_PLANES);
 
   if (Roles::is_load_plane(plane)) {
-    if constexpr (TRADES_REGISTERS) shrink_registers<COMPUTE_PLANES == 8 ? 40 : 32>();
-    if constexpr (Loader<Flow::LOAD_ONLY, Order>::HAS_WORK)
-      if (is_leader)
-        for (Loader<Flow::LOAD_ONLY, Order> loader(operands); loader.load_step();) {}
+    if constexpr (LOAD_REGISTERS > 0) shrink_registers<LOAD_REGISTERS>();
+    Loader<Flow::LOAD_ONLY, Order> loader(operands);
+    const bool loads = loader.HAS_WORK && Roles::elect_load_leader(plane, 0);
+    if (loads) loader.look_ahead();
+    Ring::await_open();
+    await_earlier_kernels();
+    if (loads && is_first_lane())
+      while (loader.load_step()) {}
   } else {
-    if constexpr (TRADES_REGISTERS) grow_registers<COMPUTE_PLANES == 8 ? 232 : 160>();
+    if constexpr (LOAD_REGISTERS > 0) grow_registers<COMPUTE_REGISTERS>();
+    Ring::await_open();
+    await_earlier_kernels();
     compute(Roles::compute_index(plane));
   }
-
-  // A block's barriers must outlive its peer's last signal.
-  if constexpr (CLUSTER > 1) sync_cluster();
 }

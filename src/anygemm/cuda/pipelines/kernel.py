@@ -3,11 +3,12 @@
 import abc
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from anygemm.contract.planes import InputLoadFlow, PlaneFlowPartition
 from anygemm.contract.preference import Pipeline, Preference
 from anygemm.contract.scaling import Scaling
+from anygemm.cuda import costs
 from anygemm.cuda.constants import Constants
 from anygemm.cuda.parameters import Placed, Problem, ceil_div
 from anygemm.cuda.runtime.launch import Launch
@@ -15,13 +16,13 @@ from anygemm.cuda.task import Operand, Task
 from anygemm.errors import Unsupported
 from anygemm.formats.table import Format
 
+Axis = Literal["M", "N", "K"]
+
 STEP_BYTES = 128  # Of K, in one stage.
 STRIP_ROWS = 16
 LOAD_PLANES = 4  # After the threshold of `load_only_last`.
 
-# The cost model's constants, in bytes a cycle for one SM, and in cycles.
-MEMORY_RATE, CACHE_RATE, STORE_RATE = 13, 56, 20
-PASS_CYCLES = 4500
+_CACHE_BYTES = 32 * 2**20  # What Hopper's L2 can be counted on to keep.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,8 @@ class Kernel(abc.ABC):
     task: Task
     splits: int
     split_steps: int
+    cluster: int = 1
+    cluster_axis: Axis = "M"
 
     @abc.abstractmethod
     def reads(self, operand: Operand) -> bool:
@@ -70,22 +73,54 @@ class Kernel(abc.ABC):
         """What it writes."""
         return self.task.route.accumulator if self.needs_finish else self.task.descriptor.out_format
 
+    @property
+    def resident_blocks(self) -> int:
+        """How many blocks run at once, if each fills an SM."""
+        return self.task.target.multiprocessors // self.cluster * self.cluster
+
+    @property
+    def cluster_constants(self) -> Constants:
+        """Those of `schedule.cuh` and `ring.cuh`."""
+        return {"CLUSTER": self.cluster, "CLUSTER_AXIS": f"Axis::{self.cluster_axis}"}
+
+    def blocks_along(self, axis: Axis) -> int:
+        """The extent of a cluster."""
+        return self.cluster if axis == self.cluster_axis else 1
+
     def block_scaling(self, operand: Operand) -> Scaling | None:
         """The scales that it applies in its main loop: those that no conversion pass has."""
         return operand.scales.block if self.reads(operand) or not operand.widening.scaling else None
 
+    @property
+    @abc.abstractmethod
+    def start_cycles(self) -> float:
+        """The time in which neither memory nor the tensor cores are busy."""
+
+    def lines_per_row(self, operand: Operand) -> float:
+        """What 128 bytes of a row cost TMA, against one aligned line, if the rows lie densely."""
+        alignment, cost = math.gcd(128, operand.row_bytes) if self.reads(operand) else 128, costs.Memory
+        return {128: 1, 64: cost.aligned_64, 32: cost.aligned_32}.get(alignment, cost.aligned_16)
+
+    def waves(self, tiles: int, least_share: float) -> float:
+        """A last wave that leaves SMs idle is a little faster, down to `least_share` of a full one."""
+        full, rest = divmod(tiles, self.resident_blocks)
+        return full + (rest and least_share + (1 - least_share) * rest / self.resident_blocks)
+
     def cycles(self) -> float:
         """An estimate of the whole product's time, passes included."""
-        task, descriptor = self.task, self.task.descriptor
-        bandwidth = MEMORY_RATE * task.target.multiprocessors
-        stored = math.prod(task.result_batch) * descriptor.m * descriptor.n * self.splits * self.stored_format.bits / 8
-        moved, passes = stored, PASS_CYCLES + stored / bandwidth if self.needs_finish else 0.0
+        task, cost = self.task, costs.Memory
+        bandwidth = cost.rate * task.target.multiprocessors
+        stored = task.result_elements * self.splits * self.stored_format.bits / 8
+        moved, passes = cost.stored * stored, 0.0
+        if self.needs_finish:
+            passes += cost.finish + cost.range * self.splits + cost.finished * stored / bandwidth
         for operand in task.operands:
-            own, widened = operand.bytes_as(operand.widening.source), operand.bytes_as(operand.widening.math)
-            moved += own if self.reads(operand) else widened
-            passes += 0 if self.reads(operand) else PASS_CYCLES + (own + widened) / bandwidth
-            passes += PASS_CYCLES + widened / bandwidth if task.route.uses_row_counts else 0
-        return overlapped(self.busy_cycles(), moved / bandwidth) + passes
+            own, widened = operand.sizes
+            reads = self.reads(operand)
+            moved += own if reads else widened
+            passes += 0 if reads else cost.launch + (own + widened) / bandwidth
+            passes += cost.launch + widened / bandwidth if task.route.uses_row_counts else 0
+        return overlapped(self.busy_cycles(), moved / bandwidth, cost.overlap) + self.start_cycles + passes
 
 
 @dataclass(frozen=True)
@@ -130,7 +165,6 @@ class TiledKernel(Kernel):
     tile_m: int
     tile_n: int
     stages: int
-    cluster: int = 1
 
     @property
     @abc.abstractmethod
@@ -154,7 +188,8 @@ class TiledKernel(Kernel):
     @property
     def tiles(self) -> int:
         """All tiles of all ranges of K; for groups, the most that there can be."""
-        return self.splits * count_tiles(self.task, self.tile_m * self.cluster, self.tile_n) * self.cluster
+        rows, columns = self.tile_m * self.blocks_along("M"), self.tile_n * self.blocks_along("N")
+        return self.splits * count_tiles(self.task, rows, columns) * self.cluster
 
     def explain(self) -> list[str]:
         a_flow, b_flow = (flow.name for flow in self.roles.flows)
@@ -176,7 +211,7 @@ class TiledKernel(Kernel):
             "STEP_BYTES": STEP_BYTES,
             "STAGES": self.stages,
             "STAGE_BYTES": self.stage_bytes,
-            "CLUSTER": self.cluster,
+            **self.cluster_constants,
             "COMPUTE_PLANES": self.compute_planes,
             "LOAD_PLANES": self.roles.load_planes,
             "PARTITION": f"Partition::{self.roles.partition.kind.upper()}",
@@ -186,6 +221,17 @@ class TiledKernel(Kernel):
             "SLAB_ROW_BYTES": self.slab_row_bytes(strip_columns),
             "STORE_BYTES": store_bytes(out),
         }
+
+
+def with_cache_hints(task: Task, problem: Problem, rows_at_once: int) -> Problem:
+    """The order of the tiles, and what L2 need not keep, where `rows_at_once` rows of the result share a load of b."""
+    result_bytes = math.prod(task.result_batch) * problem.m * problem.out.row_bytes
+    b_stays = task.operands[1].sizes[1] <= _CACHE_BYTES // 4
+    return problem._replace(
+        band_rows=1 if b_stays and result_bytes > _CACHE_BYTES else problem.band_rows,  # Memory likes whole rows.
+        b_streams=problem.m <= rows_at_once and task.operands[1].batch == task.descriptor.batch,
+        out_streams=result_bytes > _CACHE_BYTES,
+    )
 
 
 def store_bytes(out: Placed) -> int:
@@ -211,6 +257,7 @@ def registers_per_thread(planes: int) -> int:
     return min(16384 // 32 // ceil_div(planes, 4) // 8 * 8, 255)
 
 
-def overlapped(first: float, second: float) -> float:
-    """The time of two things that run together, but not perfectly."""
-    return max(first, second) + 0.15 * min(first, second)
+def overlapped(first: float, second: float, sharpness: float) -> float:
+    """The time of two things that run together: their sum if `sharpness` is 1, and the longer as it grows."""
+    shorter, longer = (first, second) if first < second else (second, first)
+    return longer and longer * math.pow(1 + (shorter / longer) ** sharpness, 1 / sharpness)

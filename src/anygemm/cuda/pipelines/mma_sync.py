@@ -4,17 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from anygemm.contract.planes import PlaneFlowPartition
+from anygemm.cuda import costs
 from anygemm.cuda.constants import Constants, config_header, format_type
 from anygemm.cuda.instructions import Unit
 from anygemm.cuda.parameters import Problem, ceil_div
 from anygemm.cuda.pipelines.kernel import (
-    CACHE_RATE,
     STEP_BYTES,
-    STORE_RATE,
     STRIP_ROWS,
     Roles,
     TiledKernel,
-    overlapped,
     registers_per_thread,
     tile_splits,
 )
@@ -45,8 +43,6 @@ _CUDA_CORE_INSTRUCTIONS = {
     Format.complex64: "fma.rn.f32",
     Format.complex128: "fma.rn.f64",
 }
-_TILE_CYCLES = 2000  # Filling the stages.
-_STEP_CYCLES = 60  # The barrier.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,17 +86,24 @@ class MmaSyncKernel(TiledKernel):
         return self.task.is_native(operand)
 
     def busy_cycles(self) -> float:
-        task, d = self.task, self.task.descriptor
+        task, d, cost = self.task, self.task.descriptor, costs.MmaSync
         multiply = self.tile_m // 16 * self.tile_n // 8 * STEP_BYTES // 32 * task.route.instruction.cycles
         # Shared memory moves one staged row a cycle; CUDA cores read theirs several times over.
         reads = self.plane_m + self.plane_n if self.on_tensor_cores else 3 * self.plane_m + 6 * self.plane_n
         shared = self.compute_planes * reads + self.tile_m + self.tile_n
         rows, columns = min(self.tile_m, d.m), min(self.tile_n, d.n)
-        step = overlapped(multiply, max(shared, (rows + columns) * STEP_BYTES / CACHE_RATE)) + _STEP_CYCLES
-        store = rows * columns * self.stored_format.bits / 8 / STORE_RATE
+        moving = max(shared, (rows + columns) * cost.row)
+        step = max(multiply, moving) + cost.unhidden * min(multiply, moving) + cost.step
+        store = rows * columns * self.stored_format.bits / 8 * cost.byte
         tiles = ceil_div(self.tiles, task.target.multiprocessors)
         lonely = self.compute_planes * min(tiles, self.blocks_per_sm) < 8  # One plane a scheduler hides no latency.
-        return tiles * (self.split_steps * step * (1.3 if lonely else 1) + store + _TILE_CYCLES / self.blocks_per_sm)
+        return tiles * (
+            self.split_steps * step * (cost.lonely if lonely else 1) + store + cost.tile / self.blocks_per_sm
+        )
+
+    @property
+    def start_cycles(self) -> float:
+        return costs.MmaSync.start
 
     def launch(self, problem: Problem, epilogue: Constants) -> Launch:
         task = self.task

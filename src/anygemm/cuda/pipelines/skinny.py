@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from anygemm.cuda import costs
 from anygemm.cuda.constants import Constants, config_header, format_type
 from anygemm.cuda.instructions import Unit
 from anygemm.cuda.parameters import Problem, ceil_div
-from anygemm.cuda.pipelines.kernel import CACHE_RATE, Kernel
+from anygemm.cuda.pipelines.kernel import Kernel, overlapped
 from anygemm.cuda.routes import Reading
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Launch
@@ -23,7 +24,6 @@ MOST_ROWS = 16
 PLANES_PER_SM = 16
 _REGISTERS = 80  # Of 128; addresses and temporaries take the rest.
 _SHAPES = ((16, 4), (32, 2), (16, 2), (32, 1), (16, 1))  # Rows of the wide operand, and rounds.
-LATENCY_CYCLES = 900  # One trip to memory.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,12 +132,16 @@ class SkinnyKernel(ThinKernel):
         return [f"planes: {self.planes}, which take turns along K", *super().explain()]
 
     def busy_cycles(self) -> float:
+        cost = costs.Skinny
         blocks_per_sm = ceil_div(self.blocks, self.task.target.multiprocessors)
+        has_tail = self.task.descriptor.k % self.step_elements != 0
         waves = ceil_div(blocks_per_sm * self.planes, PLANES_PER_SM)
-        waiting = waves * (ceil_div(self.split_steps, self.planes) + 1) * LATENCY_CYCLES
+        waiting = waves * (
+            ceil_div(self.split_steps, self.planes) * cost.latency + cost.block + cost.tail * self.rounds * has_tail
+        )
         wide, thin = self.step_bytes
-        thin_loads = thin * self.sides[1].rows / self.tile_thin / 4  # Most come from L1.
-        loading = blocks_per_sm * self.split_steps * (wide + thin_loads) / CACHE_RATE
+        thin_loads = thin * self.sides[1].rows / self.tile_thin * cost.thin_share  # Many come from L1.
+        loading = blocks_per_sm * self.split_steps * (wide + thin_loads) * cost.byte
         # Widening takes about four instructions an element, on 64 lanes.
         widening = sum(
             rows
@@ -146,8 +150,12 @@ class SkinnyKernel(ThinKernel):
         )
         widening *= blocks_per_sm * self.split_steps * self.step_elements // 16
         # Memory is faster when it is asked for 256 bytes of a row at a time.
-        short_runs = 1.5 if wide < 256 * self.tile_wide else 1
-        return max(waiting, loading, widening) * short_runs + 20 * self.planes
+        loading *= cost.short_runs if wide < 256 * self.tile_wide else 1
+        return overlapped(waiting, max(loading, widening), cost.overlap)
+
+    @property
+    def start_cycles(self) -> float:
+        return costs.Skinny.start + costs.Skinny.plane * self.planes
 
     def launch(self, problem: Problem, epilogue: Constants) -> Launch:
         task = self.task

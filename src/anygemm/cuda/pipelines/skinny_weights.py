@@ -5,9 +5,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from anygemm.cuda import costs
 from anygemm.cuda.constants import Constants, config_header, format_type
 from anygemm.cuda.parameters import Problem, ceil_div
-from anygemm.cuda.pipelines.skinny import LATENCY_CYCLES, PLANES_PER_SM, ThinKernel
+from anygemm.cuda.pipelines.kernel import overlapped
+from anygemm.cuda.pipelines.skinny import PLANES_PER_SM, ThinKernel
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Launch
 from anygemm.cuda.task import Operand, Task
@@ -17,8 +19,6 @@ _ROW_PADDING = 16  # It puts neighbouring rows of a panel in different banks.
 _ROUNDS = 2  # Loads in a step, for each row; more would not fit the registers.
 _PANEL_BYTES = 32 * 1024  # Nothing hides the wait for the first panel.
 _STAGING_BYTES = 136 * 1024  # More would take L1 from the weights in flight.
-_CYCLES_PER_ELEMENT = 1.4  # For one plane's 16 rows, on one of an SM's four schedulers.
-_STREAMING_RATE, _STAGING_RATE = 24, 14  # Bytes a cycle for one SM. Every SM wants the same activations at once.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,14 +66,18 @@ class SkinnyWeightsKernel(ThinKernel):
         return [f"planes: {self.teams} team(s) of {self.row_planes}, which take turns along K", *super().explain()]
 
     def busy_cycles(self) -> float:
-        wide, thin = self.sides
-        turns = ceil_div(self.split_steps, self.teams)
-        decoding = turns * self.step_elements * _CYCLES_PER_ELEMENT * ceil_div(self.row_planes * self.teams, 4)
-        elements = self.split_steps * self.step_elements
-        streaming = self.tile_wide * elements * wide.widening.source.bits / 8 / _STREAMING_RATE
-        staging = 2 * thin.rows * elements / _STAGING_RATE
-        block = max(decoding, streaming, turns * LATENCY_CYCLES / 2) + staging + LATENCY_CYCLES
+        (wide, thin), cost = self.sides, costs.SkinnyWeights
+        turns, elements = ceil_div(self.split_steps, self.teams), self.split_steps * self.step_elements
+        per_element = cost.decode + cost.thin_row * self.tile_thin
+        decoding = turns * self.step_elements * per_element * ceil_div(self.row_planes * self.teams, 4)
+        streaming = self.tile_wide * elements * wide.widening.source.bits / 8 * cost.byte
+        staging = thin.rows * elements * cost.activation  # Every SM wants the same activations at once.
+        block = overlapped(max(decoding, streaming), turns * cost.latency, cost.overlap) + staging + cost.block
         return ceil_div(self.blocks, self.task.target.multiprocessors) * block
+
+    @property
+    def start_cycles(self) -> float:
+        return costs.SkinnyWeights.start + costs.SkinnyWeights.team * self.teams
 
     def launch(self, problem: Problem, epilogue: Constants) -> Launch:
         wide = self.sides[0]

@@ -1,25 +1,35 @@
 """Hopper's kernel for narrow weights against 16-bit activations: `kernels/weight_only.cuh`."""
 
-import math
+import dataclasses
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from anygemm.contract.scaling import WHOLE_AXIS
+from anygemm.cuda import costs
 from anygemm.cuda.constants import Constants, config_header, format_type
 from anygemm.cuda.instructions import Unit
-from anygemm.cuda.parameters import Problem, ceil_div, tensor_map
-from anygemm.cuda.pipelines.kernel import CACHE_RATE, Kernel, count_tiles, registers_per_thread, store_bytes
-from anygemm.cuda.pipelines.wgmma import BARRIER_BYTES, MOST_STAGES, check_tma_reach, mma_cycles
+from anygemm.cuda.parameters import Problem, ceil_div, operand_maps
+from anygemm.cuda.pipelines.kernel import (
+    LOAD_PLANES,
+    Axis,
+    Kernel,
+    count_tiles,
+    overlapped,
+    store_bytes,
+    with_cache_hints,
+)
+from anygemm.cuda.pipelines.wgmma import BARRIER_BYTES, MOST_STAGES, REGISTER_TRADES, check_tma_reach, mma_cycles
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Launch
 from anygemm.cuda.task import Operand, Task
 from anygemm.cuda.wrappers import register_wgmma_wrapper, wgmma_name
 from anygemm.errors import Unsupported
+from anygemm.formats.storage import round_up
 
 UNITS: tuple[Unit, ...] = ("wgmma",)
-_STEP_ELEMENTS = 128
-_DECODE_CYCLES = 400  # One warpgroup's step, if it had the SM to itself and never waited.
-_LATENCY_CYCLES = 750  # The same with its waits.
-_TILE_CYCLES = 1200
+_HEIGHTS = (16, 32, 64, 96, 128, 192, 256)
+_TEAMS = ((64, 2), (64, 4), (128, 1), (128, 2), (192, 1), (256, 1))  # The rows of the weights, and their teams.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,38 +40,63 @@ class WeightOnlyKernel(Kernel):
 
     tile_m: int
     tile_n: int
-    blocks_per_sm: int
+    teams: int
+    step_elements: int
 
     @property
     def compute_planes(self) -> int:
-        """One more plane loads."""
-        return self.tile_n // 16
+        """How many planes decode and multiply."""
+        return self.teams * self.tile_n // 16
 
     @property
     def weight_row_bytes(self) -> int:
         """Of one step."""
-        return _STEP_ELEMENTS * self.task.route.b.source.bits // 8
+        return self.step_elements * self.task.route.b.source.bits // 8
+
+    @property
+    def part_slices(self) -> int:
+        """The MMAs whose weights are decoded together: 32 bytes of a row, but at most half a step."""
+        return min(16 // self.task.route.b.source.bits, self.step_elements // 32)
+
+    @property
+    def scales_sums(self) -> bool:
+        """Whether a block's scale multiplies its few sums, in place of its many weights."""
+        scaling = self.task.operands[1].scales.block
+        if not scaling or not scaling.scale_format or self.task.has_fixed_order:
+            return False
+        return self.tile_m <= 32 and (scaling.block[1] == WHOLE_AXIS or scaling.block[1] >= 32 * self.part_slices)
 
     @property
     def stage_bytes(self) -> int:
         """The shared memory of one stage."""
-        return self.tile_m * 2 * _STEP_ELEMENTS + self.tile_n * self.weight_row_bytes
-
-    @property
-    def slab_row_bytes(self) -> int:
-        """A plane's 16 columns of the result."""
-        return 2 * self.stored_format.bits
+        return self.tile_m * 2 * self.step_elements + self.tile_n * self.weight_row_bytes
 
     @property
     def stages(self) -> int:
-        """As many as leave L1 some room for the scales."""
-        room = (self.task.target.shared_bytes - 32 * 1024) // self.blocks_per_sm - 1024 - BARRIER_BYTES
-        return min((room - self.tile_n * self.slab_row_bytes) // self.stage_bytes, MOST_STAGES)
+        """Each team has its own."""
+        stages = min((self.task.target.shared_bytes - BARRIER_BYTES) // self.stage_bytes, MOST_STAGES)
+        return stages // self.teams * self.teams
+
+    @property
+    def gathers(self) -> bool:
+        """Whether teams or blocks add their sums in shared memory."""
+        return self.teams * self.blocks_along("K") > 1
+
+    @property
+    def fits(self) -> bool:
+        """Whether the registers and the shared memory suffice."""
+        gathered = self.gathers * self.teams * self.tile_m * (self.tile_n + 4) * 4
+        return (
+            self.tile_m // 2 + 80 <= REGISTER_TRADES[self.compute_planes][1]
+            and self.stages >= max(3, 2 * self.teams)
+            and gathered <= self.stages * self.stage_bytes
+            and self.weight_row_bytes <= 128
+        )
 
     @property
     def tiles(self) -> int:
-        """All tiles of all ranges of K."""
-        return self.splits * count_tiles(self.task, self.tile_m, self.tile_n)
+        """All blocks' shares of all tiles of all ranges of K."""
+        return self.splits * count_tiles(self.task, self.tile_m, self.tile_n * self.blocks_along("N")) * self.cluster
 
     @property
     def name(self) -> str:
@@ -77,52 +112,71 @@ class WeightOnlyKernel(Kernel):
     def explain(self) -> list[str]:
         source, math_format = self.task.route.b.source, self.task.route.b.math
         return [
-            f"stages: {self.stages} of {_STEP_ELEMENTS} elements of K; blocks on an SM: {self.blocks_per_sm}",
+            f"stages: {self.stages} of {self.step_elements} elements of K",
+            f"planes: {self.teams} team(s) of {self.tile_n // 16}, which take turns along K",
             f"b: {source} is widened to {math_format} in registers",
         ]
 
     def busy_cycles(self) -> float:
-        d, warpgroups = self.task.descriptor, self.tile_n // 64
-        tiles = ceil_div(self.tiles, self.task.target.multiprocessors)
-        together = min(tiles or 1, self.blocks_per_sm)
-        multiply = warpgroups * _STEP_ELEMENTS // 16 * mma_cycles(self.tile_m, reads_both=False)
-        load = (min(self.tile_m, d.m) * 2 * _STEP_ELEMENTS + self.tile_n * self.weight_row_bytes) / CACHE_RATE
-        decode = max(warpgroups * _DECODE_CYCLES, _LATENCY_CYCLES / together)
-        step = max(multiply, load, decode) + 0.5 * min(multiply, decode)
-        store = min(self.tile_m, d.m) * self.tile_n / 8
-        return tiles * (self.split_steps * step + store + _TILE_CYCLES / together)
+        d, cost, warpgroups = self.task.descriptor, costs.WeightOnly, self.tile_n // 64
+        rows, columns = min(self.tile_m, d.m), min(self.tile_n, d.n)
+        scaling = self.task.operands[1].scales.block
+        twice = bool(scaling and scaling.scale_format and scaling.scale_format.precision > 8 and not self.scales_sums)
+        decode = cost.decode + cost.wide_scale * twice - cost.scaled_sums * self.scales_sums
+        decode += cost.step / self.step_elements
+        # For one element of K, in each warpgroup's turn. A warpgroup alone also waits for its own instructions.
+        multiply = cost.mma * mma_cycles(self.tile_m, reads_both=False) / 16
+        alone = (cost.alone * decode + cost.alone_mma * multiply) / self.teams
+        compute = max(warpgroups * overlapped(multiply, decode, cost.decode_overlap), alone)
+        load = cost.activation * rows / self.blocks_along("N") + cost.weight * columns * self.task.route.b.source.bits
+        steps = round_up(ceil_div(self.split_steps, self.blocks_along("K")), self.teams)
+        stored = rows * columns * (cost.byte * self.stored_format.bits / 8)
+        stored += (
+            self.gathers
+            * self.tile_n
+            * (cost.gathered * self.teams * self.tile_m + cost.sent * rows * (self.blocks_along("K") - 1))
+        )
+        tile = steps * self.step_elements * overlapped(compute, load, cost.overlap) + stored + cost.tile
+        return self.waves(self.tiles, cost.last_wave) * (tile + cost.block * self.gathers)
+
+    @property
+    def start_cycles(self) -> float:
+        cost = costs.WeightOnly
+        return cost.start + cost.cluster * (self.cluster - 1) + cost.plane * self.compute_planes
 
     def launch(self, problem: Problem, epilogue: Constants) -> Launch:
         assert problem.a is not None
         assert problem.b is not None
         task = self.task
-        a_map = tensor_map(problem.a, (_STEP_ELEMENTS, min(self.tile_m, problem.m)))
-        b_map = tensor_map(problem.b, (self.weight_row_bytes, min(self.tile_n, problem.n)))
+        a_maps = operand_maps(problem.a, 128, self.tile_m // self.blocks_along("N"))
+        b_maps = operand_maps(problem.b, self.weight_row_bytes, self.tile_n)
         constants = {
             **epilogue,
+            **self.cluster_constants,
             "WeightFormat": format_type(task.route.b.source),
             "MathFormat": format_type(task.route.b.math),
             "TILE_M": self.tile_m,
             "TILE_N": self.tile_n,
-            "STEP_BYTES": 2 * _STEP_ELEMENTS,
+            "STEP_BYTES": 2 * self.step_elements,
+            "PART_SLICES": self.part_slices,
+            "SCALES_SUMS": self.scales_sums,
             "STAGES": self.stages,
             "STAGE_BYTES": self.stage_bytes,
             "BARRIERS_OFFSET": self.stages * self.stage_bytes,
-            "CLUSTER": 1,
             "COMPUTE_PLANES": self.compute_planes,
-            "BLOCKS_PER_SM": self.blocks_per_sm,
-            "SLABS_OFFSET": self.stages * self.stage_bytes + BARRIER_BYTES,
-            "SLAB_ROW_BYTES": self.slab_row_bytes,
+            "LOAD_PLANES": LOAD_PLANES,
+            "LOAD_REGISTERS": REGISTER_TRADES[self.compute_planes][0],
+            "COMPUTE_REGISTERS": REGISTER_TRADES[self.compute_planes][1],
             "STORE_BYTES": store_bytes(problem.out),
         }
         config = config_header(constants, register_wgmma_wrapper(task.route, self.tile_m))
         return Launch(
             KernelSource("weight_only.cuh", config, task.target.architecture),
-            min(self.tiles, task.target.multiprocessors * self.blocks_per_sm),
-            (32 * (self.compute_planes + 1), 1),
-            [2 * math.prod(a_map.box) + math.prod(b_map.box), *problem.fields(a_map.strides[1], b_map.strides[1])],
-            [a_map, b_map],
-            self.stages * self.stage_bytes + BARRIER_BYTES + self.tile_n * self.slab_row_bytes,
+            self.tiles if self.gathers else min(self.tiles, self.resident_blocks),
+            (32 * (self.compute_planes + LOAD_PLANES), 1),
+            with_cache_hints(task, problem, self.tile_m).fields(a_maps[0].strides[1], b_maps[0].strides[1]),
+            [*a_maps, *b_maps],
+            self.stages * self.stage_bytes + BARRIER_BYTES,
         )
 
 
@@ -140,19 +194,30 @@ def candidates(task: Task) -> Iterator[WeightOnlyKernel]:
     if preference.partition or preference.load_flows:
         raise Unsupported("the weight_only kernel's warp roles are fixed, so it takes no partition or load_flows")
     check_tma_reach(task)
-    heights = [height for height in (16, 32, 64, 128) if height < 2 * d.m or height == 16]
-    for tile_m in heights if d.grouped else heights[-2:]:
-        for tile_n, blocks_per_sm in ((128, 1), (64, 2)):
-            idle_factor = task.target.multiprocessors * blocks_per_sm // max(count_tiles(task, tile_m, tile_n), 1)
-            for splits, split_steps in task.split_choices(_STEP_ELEMENTS, idle_factor):
+    heights = [height for height in _HEIGHTS if height < d.m]
+    heights += _HEIGHTS[len(heights) : len(heights) + 1]
+    for tile_m, (tile_n, teams) in itertools.product(heights if d.grouped else heights[-4:], _TEAMS):
+        idle_factor = task.target.multiprocessors // max(count_tiles(task, tile_m, tile_n), 1)
+        clusters: list[tuple[int, Axis]] = [(1, "K")]
+        if idle_factor > 1:
+            clusters.append((2, "K"))
+        elif tile_m == _HEIGHTS[-1] and teams == 1 and not d.grouped:
+            clusters.append((2, "N"))
+        for cluster, axis in clusters:
+            # The longest step that fits: memory is faster when it is asked for whole lines.
+            for step in (256, 128, 64)[tile_m > 16 :]:
                 kernel = WeightOnlyKernel(
                     task=task,
                     tile_m=tile_m,
                     tile_n=tile_n,
-                    blocks_per_sm=blocks_per_sm,
-                    splits=splits,
-                    split_steps=split_steps,
+                    teams=teams,
+                    step_elements=step,
+                    cluster=cluster,
+                    cluster_axis=axis,
+                    splits=1,
+                    split_steps=1,
                 )
-                registers = registers_per_thread((kernel.compute_planes + 1) * blocks_per_sm)
-                if kernel.stages >= 3 and tile_m // 2 + 88 <= registers:
-                    yield kernel
+                if kernel.fits and not (kernel.gathers and task.has_fixed_order):
+                    for splits, split_steps in task.split_choices(step, idle_factor // cluster):
+                        yield dataclasses.replace(kernel, splits=splits, split_steps=split_steps)
+                    break

@@ -1,23 +1,26 @@
 """The Hopper pipeline: `kernels/wgmma.cuh`."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from anygemm.contract.planes import PlaneFlowPartition
+from anygemm.cuda import costs
 from anygemm.cuda.constants import Constants, config_header
 from anygemm.cuda.instructions import Unit
-from anygemm.cuda.parameters import Placed, Problem, ceil_div, tensor_map
+from anygemm.cuda.parameters import Placed, Problem, ceil_div, operand_maps, tensor_map
 from anygemm.cuda.pipelines.kernel import (
-    CACHE_RATE,
+    LOAD_PLANES,
     STEP_BYTES,
-    STORE_RATE,
     STRIP_ROWS,
     Roles,
     TiledKernel,
+    overlapped,
     registers_per_thread,
     store_bytes,
     tile_splits,
+    with_cache_hints,
 )
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Launch, TensorMap
@@ -26,12 +29,13 @@ from anygemm.cuda.wrappers import wgmma_name, wgmma_wrapper
 from anygemm.errors import Unsupported
 
 UNITS: tuple[Unit, ...] = ("wgmma",)
-_TILES = ((128, 256), (128, 192), (128, 128), (128, 64), (64, 256), (64, 128), (64, 64))
+_HEIGHTS = (64, 128, 192)
+_WIDTHS = (256, 224, 192, 160, 128, 112, 96, 80, 64, 48, 32)
 BARRIER_BYTES = 256  # Two for each stage.
-MOST_STAGES = 12
+MOST_STAGES = 16
 _MOST_TMA_BYTES = 2**31 - 4096
-_CLUSTER_CYCLES = 1000  # Starting and leaving together.
-_TILE_CYCLES = 600  # Between one tile's last MMA and the next one's first, apart from the stores.
+# By compute planes: the registers of a thread that loads, and of one that computes.
+REGISTER_TRADES = {8: (40, 232), 12: (32, 160), 16: (32, 112)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,56 +58,51 @@ class WgmmaKernel(TiledKernel):
         return f"wgmma.{wgmma_name(self.task.route, self.mma_n)}"
 
     @property
-    def trades_registers(self) -> bool:
-        """Whether the load planes hand their registers to the compute planes."""
-        return (self.compute_planes, self.roles.load_planes) == (8, 4)
+    def register_trade(self) -> tuple[int, int]:
+        """Those of a thread that loads, and of one that computes, or zeros if each keeps its own."""
+        return REGISTER_TRADES.get(self.compute_planes, (0, 0)) if self.roles.load_planes == LOAD_PLANES else (0, 0)
 
     @property
     def fits_registers(self) -> bool:
         """Whether the sums leave room for addresses and the epilogue."""
-        available = 232 if self.trades_registers else registers_per_thread(self.planes)
+        available = self.register_trade[1] or registers_per_thread(self.planes)
         return (self.tile_n + self.mma_n * self.task.promotes) // 2 + 40 <= available and self.planes <= 32
 
     def reads(self, operand: Operand) -> bool:
-        return self.task.is_native(operand) or self._transposes(operand)
-
-    def _transposes(self, operand: Operand) -> bool:
-        return operand.is_row_major and operand.widening.keeps_bits and operand.widening.math.bits == 16
+        return self.task.is_native(operand) or _transposes(operand)
 
     def busy_cycles(self) -> float:
-        task, d = self.task, self.task.descriptor
-        rows, columns = min(self.tile_m, d.m), min(self.tile_n, d.n)
-        multiply = ceil_div(rows, 64) * (self.tile_n // self.mma_n) * STEP_BYTES // 32 * mma_cycles(self.mma_n)
-        if task.promotes and rows <= 64:
-            multiply *= 2  # No other warpgroup hides the additions.
-        load = (rows + columns / self.cluster) * STEP_BYTES / CACHE_RATE
-        store = rows * columns * self.stored_format.bits / 8 / STORE_RATE
-        # A large product is held back by power, and loads draw some.
-        tile = self.split_steps * (max(multiply, load) + 0.3 * load) + store + _TILE_CYCLES
-        waves = ceil_div(self.tiles, task.target.multiprocessors // self.cluster * self.cluster)
-        return waves * tile + _CLUSTER_CYCLES * (self.cluster - 1)
-
-    def operand_maps(self, problem: Problem) -> tuple[list[TensorMap], list[int]]:
-        """The maps of `struct Operands`, and the bytes that each brings in a step."""
-        maps, step_bytes = [], []
-        sides = zip(
-            self.task.operands, (problem.a, problem.b), (self.tile_m, self.tile_n), (1, self.cluster), strict=True
+        task, cost = self.task, costs.Wgmma
+        rows, columns = min(self.tile_m, task.descriptor.m), min(self.tile_n, task.descriptor.n)
+        own = self.tile_n // self.mma_n * STEP_BYTES // 32 * mma_cycles(self.mma_n)
+        waiting = cost.promotion + cost.promoted_column * self.tile_n if task.promotes else cost.step
+        multiply = max(ceil_div(rows, 64) * own * (cost.promoted_mma if task.promotes else cost.mma), own + waiting)
+        a_lines, b_lines = (self.lines_per_row(operand) for operand in task.operands)
+        asked = rows * a_lines / self.blocks_along("N") + columns * b_lines / self.blocks_along("M")
+        load = cost.line * asked + cost.received_row * (rows + columns) + cost.latency / self.stages
+        stored = (
+            rows * columns * self.stored_format.bits / 8 * (cost.byte + cost.slab / self.slab_row_bytes(self.tile_n))
         )
-        for operand, matrix, rows, blocks in sides:
-            assert matrix is not None
-            # Each block of a cluster fetches its share of a box's rows.
-            if self._transposes(operand):
-                maps.append(tensor_map(matrix.mT, (STEP_BYTES, 64 // blocks)))
-            else:
-                rows = min(rows, operand.rows) if blocks == 1 else rows
-                maps.append(tensor_map(matrix, (STEP_BYTES, rows // blocks)))
-            step_bytes.append(rows * STEP_BYTES)
-        return maps, step_bytes
+        tile = self.split_steps * overlapped(multiply, load, cost.overlap) + stored + cost.tile
+        return self.waves(self.tiles, cost.last_wave) * tile
+
+    @property
+    def start_cycles(self) -> float:
+        return costs.Wgmma.start + costs.Wgmma.cluster * (self.cluster - 1)
+
+    def _maps(self, operand: Operand, matrix: Placed | None, rows: int, sharers: int) -> list[TensorMap]:
+        """Each block that shares the operand fetches a part of a box's rows."""
+        assert matrix is not None
+        if _transposes(operand):
+            return operand_maps(matrix.mT, STEP_BYTES, 64 // sharers)
+        return operand_maps(matrix, STEP_BYTES, rows // sharers)
 
     def launch(self, problem: Problem, epilogue: Constants) -> Launch:
         task = self.task
-        a_transposed, b_transposed = (self._transposes(operand) for operand in task.operands)
-        (a_map, b_map), step_bytes = self.operand_maps(problem)
+        a_transposed, b_transposed = (_transposes(operand) for operand in task.operands)
+        problem = with_cache_hints(task, problem, self.tile_m)
+        a_maps = self._maps(task.operands[0], problem.a, self.tile_m, self.blocks_along("N"))
+        b_maps = self._maps(task.operands[1], problem.b, self.tile_n, self.blocks_along("M"))
         slab_row_bytes = self.slab_row_bytes(self.tile_n)
         out_map = None
         if problem.out.has_contiguous_rows and store_bytes(problem.out) == 16 and _tma_reaches(problem.out):
@@ -119,7 +118,8 @@ class WgmmaKernel(TiledKernel):
             **self.tile_constants(problem.out, self.tile_n),
             "MMA_N": self.mma_n,
             "PROMOTES": task.promotes,
-            "TRADES_REGISTERS": self.trades_registers,
+            "LOAD_REGISTERS": self.register_trade[0],
+            "COMPUTE_REGISTERS": self.register_trade[1],
             "A_TRANSPOSED": a_transposed,
             "B_TRANSPOSED": b_transposed,
             "STORES_BY_TMA": out_map is not None,
@@ -130,10 +130,10 @@ class WgmmaKernel(TiledKernel):
         config = config_header(constants, wgmma_wrapper(task.route, self.mma_n))
         return Launch(
             KernelSource("wgmma.cuh", config, task.target.architecture),
-            min(self.tiles, task.target.multiprocessors // self.cluster * self.cluster),
+            min(self.tiles, self.resident_blocks),
             (32 * self.planes, 1),
-            [*step_bytes, *problem.fields(a_map.strides[1], b_map.strides[1], out_unit)],
-            [out_map, a_map, b_map],
+            problem.fields(a_maps[0].strides[1], b_maps[0].strides[1], out_unit),
+            [out_map, *a_maps, *b_maps],
             slabs_offset + slabs * slab_set + BARRIER_BYTES,
         )
 
@@ -145,12 +145,10 @@ def candidates(task: Task) -> Iterator[WgmmaKernel]:
     if roles.partition.threshold % 4:
         raise Unsupported(f"wgmma needs its planes in aligned groups of four, which {roles.partition} does not give")
     check_tma_reach(task)
-    tiles = [(rows, columns) for rows, columns in _TILES if rows == 64 or d.m > 64]
-    if roles.fixed_compute_planes:
-        tiles = [(STRIP_ROWS * roles.fixed_compute_planes, columns) for columns in (256, 192, 128, 64)]
-    if task.scales_at_promotion:  # Each instruction's columns must lie in one block of b's scales.
-        tiles = [(rows, columns) for rows, columns in tiles if columns != 192]
-    for tile_m, tile_n in tiles:
+    heights = (
+        [STRIP_ROWS * roles.fixed_compute_planes] if roles.fixed_compute_planes else _HEIGHTS[: ceil_div(d.m, 64) or 1]
+    )
+    for tile_m, tile_n in itertools.product(heights, _widths(task)):
         for splits, split_steps in tile_splits(task, tile_m, tile_n):
             # Two slabs for each plane come first, so that one fills while the other leaves.
             room = task.target.shared_bytes - BARRIER_BYTES - 2 * tile_m * 128
@@ -166,8 +164,25 @@ def candidates(task: Task) -> Iterator[WgmmaKernel]:
             )
             if tile_m <= 256 and kernel.fits_registers:
                 yield kernel
-                if d.m > tile_m and not d.grouped and not task.scales_at_promotion and task.target.multiprocessors > 1:
-                    yield dataclasses.replace(kernel, cluster=2)
+                if task.scales_at_promotion or task.target.multiprocessors == 1:
+                    continue
+                if d.m > tile_m and not d.grouped:
+                    yield dataclasses.replace(kernel, cluster=2, cluster_axis="M")
+                if d.n > tile_n and not d.grouped:
+                    yield dataclasses.replace(kernel, cluster=2, cluster_axis="N")
+
+
+def _widths(task: Task) -> list[int]:
+    """Many widths, so that one of them fills the last wave."""
+    if task.scales_at_promotion:  # Each instruction's columns must lie in one block of b's scales.
+        return [width for width in _WIDTHS if 256 % width == 0]
+    # A transposed b comes in panels, and a slab's row has at least 32 bytes.
+    multiple = 64 if _transposes(task.operands[1]) else 32 if task.descriptor.out_format.bits <= 8 else 16
+    return [width for width in _WIDTHS if width % multiple == 0]
+
+
+def _transposes(operand: Operand) -> bool:
+    return operand.is_row_major and operand.widening.keeps_bits and operand.widening.math.bits == 16
 
 
 def check_tma_reach(task: Task) -> None:

@@ -10,10 +10,11 @@ import dataclasses
 from anygemm.contract.program import Geometry
 from anygemm.contract.scaling import NO_SCALES, Scales
 from anygemm.contract.search import MOST_FUSED_K, SearchDescriptor, SearchPointers, SearchRunner, search_sku
+from anygemm.cuda import costs
 from anygemm.cuda.constants import SUM_TYPES, Constants
 from anygemm.cuda.conversion import row_counts_launch
 from anygemm.cuda.parameters import Placed, Problem, ceil_div, matrix_fields
-from anygemm.cuda.pipelines.kernel import MEMORY_RATE, STRIP_ROWS, TiledKernel
+from anygemm.cuda.pipelines.kernel import STRIP_ROWS, TiledKernel
 from anygemm.cuda.program import CudaProgram
 from anygemm.cuda.runtime.launch import Address, Field, Launch, Scalar
 from anygemm.cuda.search.passes import THREADS, launcher, plain_launch
@@ -24,7 +25,7 @@ from anygemm.formats.table import Format
 _BLOCK_QUERIES = 4096
 _LIST_BYTES = 200 * 10**6  # The lists of one block.
 _MOST_CAPACITY = 2**15
-_CYCLES_PER_MICROSECOND = 1700
+
 # A run's pointers are in a product's order. These stand in for its `out`, `c`, `bias` and `offsets`, or come last.
 _SCORES, _INDICES, _ROW_COUNTS, _QUERY_INDICES, _MATCHES = (Address(place) for place in (2, 3, 4, 5, -1))
 
@@ -80,8 +81,8 @@ class CudaSearchProgram:
         if k is None:
             return Sampling((1,), self.descriptor.capacity)
         # Testing 16 x 8 sums takes about six cycles.
-        cycles = max(block / 128 * (task.k_bytes / 32 * task.route.instruction.cycles + 6), task.k_bytes / MEMORY_RATE)
-        time = cycles * d.n / self._target.multiprocessors / _CYCLES_PER_MICROSECOND
+        cycles = max(block / 128 * (task.k_bytes / 32 * task.route.instruction.cycles + 6), task.k_bytes / costs.Memory.rate)
+        time = cycles * d.n / self._target.multiprocessors / costs.CYCLES_PER_MICROSECOND
         return choose_sampling(block, d.n, k, time, min(_LIST_BYTES // (8 * block) - k, _MOST_CAPACITY))
 
     def explain(self) -> list[str]:
@@ -183,7 +184,7 @@ class CudaSearchProgram:
         return dataclasses.replace(
             launch,
             source=dataclasses.replace(launch.source, file=f"search_{self.kernel.pipeline}.cuh"),
-            maps=launch.maps[-2:],
+            maps=launch.maps[1:],
             fields=[*launch.fields, *padding, *whole.fields(), *search],
         )
 

@@ -26,14 +26,6 @@ _MMA_SYNC_TILES = ((128, 128, 32, 128), (64, 128, 32, 64), (64, 64, 16, 64), (16
 _MMA_SYNC_SPARE_REGISTERS = 104  # For addresses and the epilogue.
 
 
-class _WgmmaScan(wgmma.WgmmaKernel):
-    """A scan may have three warpgroups."""
-
-    @property
-    def trades_registers(self) -> bool:
-        return self.compute_planes >= 8
-
-
 def select(descriptor: SearchDescriptor, target: Target, preference: Preference) -> CudaSearchProgram:
     """The program for a search, or `Unsupported` where it cannot be fused."""
     descriptor.check_fusable()
@@ -110,7 +102,7 @@ def _wgmma_kernel(task: Task, rows: int) -> TiledKernel:
     if steps == 1 and rows > 1024 and not task.promotes:
         tile_m = tile_n = 192  # The epilogue is most of the work, and a third warpgroup hides more of its waits.
     room = task.target.shared_bytes - wgmma.BARRIER_BYTES - tile_m * 128  # One slab a plane, for the column terms.
-    return _WgmmaScan(
+    return wgmma.WgmmaKernel(
         task=task,
         roles=Roles.preferred(task.preference, PlaneFlowPartition.load_only_first(4), by_default=True),
         tile_m=tile_m,
