@@ -148,7 +148,7 @@ def measure(path: Path, seed: int, count: int) -> None:
             graph.capture_end()
             times = []
             for _ in range(3):
-                out[: 2**26].zero_()  # The last replay's operands leave L2.
+                workspace[: 2**27].max()  # The last replay's operands leave L2.
                 times.append(replay_microseconds(graph) / calls)
             print(json.dumps([shape, settings(program.kernel), statistics.median(times)]), file=file)
 

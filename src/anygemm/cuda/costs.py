@@ -60,7 +60,6 @@ class WeightOnly:
     gathered = 0.0261  # A sum that goes through shared memory.
     sent = 0.0241  # One that goes to another block.
     tile = 2150.0
-    block = 66.0  # One that is not persistent.
     last_wave = 0.785
     start = 2480.0
     cluster = 1270.0

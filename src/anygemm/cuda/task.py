@@ -115,6 +115,11 @@ class Task:
         return self.route.instruction.has_short_accumulator and wanted
 
     @property
+    def can_share(self) -> bool:
+        """Whether two blocks may fetch an operand together. A group's tiles start on any row."""
+        return self.target.multiprocessors > 1 and not self.descriptor.grouped and not self.scales_at_promotion
+
+    @property
     def is_strict(self) -> bool:
         """Whether this is float32 on CUDA cores, whose order of summation is fixed."""
         return self.route.a.math is Format.float32

@@ -114,6 +114,7 @@ template <class F> INLINE u32 encode_float_pair(float low, float high) {
     else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
   } else {
+    static_assert(F::exponent_bits == 4 || F::exponent_bits == 5);
     u16 pair;
     if constexpr (F::exponent_bits == 4) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
     else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));

@@ -71,7 +71,9 @@ INLINE void load_matrices(u32& first, u32& second, u32& third, u32& fourth, u32 
 }
 
 INLINE void load_shared(u32 (&words)[4], u32 address) {
-  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address));
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address));
 }
 
 // For data that is read once: it leaves L1 to data that is read again.

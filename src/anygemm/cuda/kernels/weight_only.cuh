@@ -4,8 +4,8 @@
 // One plane decodes slowly, so a small tile is given to several teams, which take turns along K.
 #include "planes.cuh"
 #include "tile_loads.cuh"
+#include "weight_only_decode.cuh"
 #include "weight_only_store.cuh"
-#include "weights.cuh"
 
 using Roles = PlaneFlowPartition<Partition::LOAD_ONLY_LAST, COMPUTE_PLANES>;
 
@@ -13,13 +13,6 @@ struct Parameters {
   OperandMaps a_maps, b_maps;
   Problem problem;
 };
-
-// A stage holds the activations, in boxes of 64 elements of K, and then the weights.
-constexpr int STEP_ELEMENTS = STEP_BYTES / 2, BOXES = STEP_ELEMENTS / 64, BOX_BYTES = TILE_M * 128;
-constexpr int WEIGHT_ROW_BYTES = STEP_ELEMENTS * WeightFormat::bits / 8;
-// A slice is one MMA. One part of a step is decoded while the part before is multiplied.
-constexpr int PARTS = STEP_ELEMENTS / 16 / PART_SLICES;
-static_assert(PARTS % 2 == 0 && STAGES % TEAMS == 0);
 
 // ---- Loading
 
@@ -53,84 +46,6 @@ INLINE void load(const Parameters& parameters, bool is_leading_plane) {
   }
 }
 
-// ---- Decoding
-
-using Scale = Choose<SCALES_SUMS, SumScale<BBlockScaling, MathFormat>, PairScale<BBlockScaling, MathFormat>>;
-constexpr float CODE_UNIT = 1.0f / (1 << -byte_exponent<WeightFormat, MathFormat>);
-
-// The scales of a lane's two weight rows. The four lanes that have those rows each fetch a different block's,
-// which together last for SPAN turns, and they do so SPAN turns ahead.
-class TurnScales {
-  static constexpr int BLOCK = BBlockScaling::block_columns == WHOLE_AXIS ? STEP_ELEMENTS : smaller(BBlockScaling::block_columns, STEP_ELEMENTS);
-  static constexpr int COUNT = STEP_ELEMENTS / BLOCK, OWN = ceil_div(COUNT, 4);
-
-  const int last_column;
-  int column;  // In the lane's next block.
-  Scale::Reader::Row rows[2];
-  Scale::Reader::Codes coming[2][OWN];
-  Scale own[2][OWN];
-
-  INLINE void fetch() {
-    UNROLL for (int j = 0; j < OWN; ++j)
-      UNROLL for (int i = 0; i < 2; ++i) coming[i][j] = rows[i].load(smaller(column + 4 * j * BLOCK, last_column));
-    column += SPAN * TEAMS * STEP_ELEMENTS;
-  }
-
- public:
-  static constexpr int SPAN = ceil_div(4, COUNT);
-
-  INLINE TurnScales(const Problem& problem, const Tile& tile, int row, int step)
-      : last_column(problem.k - 1), column((step + lane_index() % 4 / COUNT * TEAMS) * STEP_ELEMENTS + lane_index() % 4 % COUNT * BLOCK) {
-    const Scale::Reader reader(problem.b_scales, problem.batch, tile.blank ? 0 : tile.batch);
-    UNROLL for (int i = 0; i < 2; ++i) rows[i] = reader.row(smaller<int>(row + i, problem.n - 1));
-    // As late as can be: the first scales should not queue behind the weights.
-    await_earlier_kernels();
-    fetch();
-  }
-
-  // Call it before each SPAN turns.
-  INLINE void advance() {
-    UNROLL for (int i = 0; i < 2; ++i)
-      UNROLL for (int j = 0; j < OWN; ++j) own[i][j] = Scale::of(coming[i][j], CODE_UNIT);
-    fetch();
-  }
-
-  // Call it for each slice in turn.
-  INLINE void update(Scale& scale, int row, u32 turn, int slice) const {
-    const int block = 16 * slice / BLOCK;
-    if (BBlockScaling::any && 16 * slice % BLOCK == 0) scale = own[row][block / 4].of_lane(turn % SPAN * COUNT + block % 4);
-  }
-};
-
-using Bytes = ByteDecoder<WeightFormat, MathFormat>;
-using Chunk = Run<WeightFormat, 128 / WeightFormat::bits>;
-constexpr int PART_CHUNKS = PART_SLICES * 2 * WeightFormat::bits / 16;
-
-// Lane 4g + t needs elements 2t and 2t + 1 of each 8. `eight` counts within the chunk.
-INLINE u32 decode_lane_pair(const Bytes& bytes, const Chunk& chunk, int eight) {
-  const u32 t = lane_index() % 4;
-  if constexpr (is_nibble_integer<WeightFormat>)
-    return bytes.decode(permute_bytes(chunk.words[eight], 0, 0x101 * t));
-  else if constexpr (WeightFormat::bits == 4)
-    return decode_pair<WeightFormat, MathFormat>(permute_bytes(chunk.words[eight], chunk.words[eight] >> 4, 0x400 + 0x101 * t));
-  else
-    return decode_pair<WeightFormat, MathFormat>(permute_bytes(chunk.words[2 * eight], chunk.words[2 * eight + 1], 0x100 + 0x202 * t));
-}
-
-struct Codes {
-  Chunk chunks[2][PART_CHUNKS];
-
-  INLINE void read(const Ring& ring, int tile_row, int part) {
-    // The swizzle is linear in the bits, so one address serves both rows.
-    const u32 first = ring.address() + swizzle<WEIGHT_ROW_BYTES>(tile_row * WEIGHT_ROW_BYTES);
-    UNROLL for (int i = 0; i < 2; ++i)
-      UNROLL for (int c = 0; c < PART_CHUNKS; ++c) {
-        const u32 flip = swizzle<WEIGHT_ROW_BYTES>(i * WEIGHT_ROW_BYTES + 16 * (part * PART_CHUNKS + c)) % WEIGHT_ROW_BYTES;
-        load_shared(chunks[i][c].words, (first ^ flip) + BOXES * BOX_BYTES + i * WEIGHT_ROW_BYTES);
-      }
-  }
-};
-
 // ---- Multiplying
 
 using Fragments = u32[PART_SLICES][4];
@@ -158,8 +73,10 @@ class Sums {
     pin(into);
     UNROLL for (auto& fragment : fragments) pin(fragment);
     begin_mmas();
-    UNROLL for (int s = 0, slice = part * PART_SLICES; s < PART_SLICES; ++s, ++slice)
-      mma(into, fragments[s], operand_descriptor<false>(activations, slice % 4) + slice / 4 * (BOX_BYTES >> 4), s > 0 || !begins_block);
+    UNROLL for (int s = 0, slice = part * PART_SLICES; s < PART_SLICES; ++s, ++slice) {
+      const u64 b = operand_descriptor<false>(activations, slice % 4) + slice / 4 * (BOX_BYTES >> 4);
+      mma(into, fragments[s], b, s > 0 || !begins_block);
+    }
     commit_mmas();
     await_mmas<1>();
   }
@@ -184,7 +101,7 @@ INLINE void multiply_turn(Sums& sums, Fragments (&fragments)[2], const Bytes& by
         scales.update(scale[i], i, turn, part * PART_SLICES + s);
         UNROLL for (int eight = 0; eight < 2; ++eight)
           fragments[part % 2][s][i + 2 * eight] =
-              scale[i].apply(decode_lane_pair(bytes, codes.chunks[i][s / SLICES_PER_CHUNK], s % SLICES_PER_CHUNK * 2 + eight));
+              decode_lane_pair(bytes, scale[i], codes.chunks[i][s / SLICES_PER_CHUNK], s % SLICES_PER_CHUNK * 2 + eight);
       }
     if (part + 1 < PARTS) codes.read(reading, tile_row, part + 1);
     sums.multiply(fragments[part % 2], reading.address(), part, scale);
@@ -215,7 +132,7 @@ INLINE void compute(const Problem& problem, int index) {
     sums.finish();
     if (turns > 0) releasing.release(TEAMS);
 
-    const TransposedStorer storer(problem, tile, 1 / CODE_UNIT);
+    const TransposedStorer storer(problem, tile, 1 / Bytes::UNIT);
     if constexpr (GATHERS) return storer.gather_and_store(sums.total, index, tile_row);
     else storer.store(sums.total, tile_row);
   }

@@ -5,8 +5,6 @@
 #include "ptx.cuh"
 #include "schedule.cuh"
 
-constexpr int TEAM_PLANES = TILE_N / 16, TEAMS = COMPUTE_PLANES / TEAM_PLANES;
-
 // Several teams or blocks have a share of each sum. A block then has only one tile, so its ring is free to add them in.
 constexpr bool GATHERS = TEAMS > 1 || blocks_along(Axis::K) > 1;
 

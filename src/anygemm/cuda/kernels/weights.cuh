@@ -17,7 +17,9 @@ template <class M> INLINE consteval u32 constant_bits(double x) {
   return (exponent << M::mantissa_bits) + u32((x - 1) * (1 << M::mantissa_bits));
 }
 
-template <class M> INLINE consteval u32 constant_pair(double low, double high) { return constant_bits<M>(low) | constant_bits<M>(high) << 16; }
+template <class M> INLINE consteval u32 constant_pair(double low, double high) {
+  return constant_bits<M>(low) | constant_bits<M>(high) << 16;
+}
 
 template <class M> INLINE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   u32 result;
@@ -37,7 +39,8 @@ INLINE u32 mask_and_flip(u32 x, u32 mask, u32 flip) {
   return result;
 }
 
-template <class F, class M> constexpr bool is_fp4_to_bfloat = F::family == Family::FLOAT && F::bits == 4 && is_bfloat<M>;
+template <class F, class M>
+constexpr bool is_fp4_to_bfloat = F::family == Family::FLOAT && F::bits == 4 && F::exponent_bits == 2 && is_bfloat<M>;
 
 // Two e2m1 codes as bfloat16 values that are 2^126 times too small. One multiplication copies each code to the
 // place of the exponent and to that of the sign.
@@ -72,22 +75,24 @@ template <class F, class M> INLINE u32 decode_pair(u32 x, int shift = 0) {
   }
 }
 
-// A 4-bit integer can be decoded where it lies in its byte, which saves a shift. In bfloat16 the upper code reaches
-// the exponent's lowest bit. Subnormal numbers stay linear there, but can be raised only to a quarter of the code.
 template <class F> constexpr bool is_nibble_integer = F::bits == 4 && F::family != Family::FLOAT;
-template <class F, class M> constexpr int byte_exponent = is_nibble_integer<F> && is_bfloat<M> ? -2 : 0;
 
+// Decodes both 4-bit integers of a byte where they lie, which saves a shift. In bfloat16 the upper one reaches the
+// exponent's lowest bit, and only subnormal numbers stay linear there. One multiplication cannot raise those to 1,
+// so a code of 1 decodes to UNIT.
 template <class F, class M> class ByteDecoder {
-  static constexpr int OFFSET = F::family == Family::SIGNED ? 8 : 0, WHOLE = 1 << M::mantissa_bits;
-  static constexpr u32 ORIGIN = constant_pair<M>(WHOLE, is_bfloat<M> ? 0 : WHOLE) | OFFSET * 0x100001;
-  static constexpr u32 FACTORS = is_bfloat<M> ? constant_pair<M>(0.25, 0x1p127) : constant_pair<M>(1, 0.0625);
-  static constexpr u32 TERMS = is_bfloat<M> ? constant_pair<M>(-(WHOLE + OFFSET) / 4, -OFFSET / 4)
-                                            : constant_pair<M>(-(WHOLE + OFFSET), -(WHOLE / 16 + OFFSET));
+  static constexpr int OFFSET = F::family == Family::SIGNED ? 8 : 0, WHOLE = is_bfloat<M> ? 0 : 1 << M::mantissa_bits;
+  static constexpr u32 ORIGIN = constant_pair<M>(WHOLE, WHOLE) | OFFSET * 0x100001;
+  static constexpr u32 FACTORS = is_bfloat<M> ? constant_pair<M>(0x1p127, 0x1p123) : constant_pair<M>(1, 0x1p-4);
+
   const u32 factors = is_nibble_integer<F> ? held(FACTORS) : 0;
 
  public:
-  // The two codes of a byte that lies low in each half of `x`, times 2^byte_exponent.
-  INLINE u32 decode(u32 x) const { return multiply_add_pairs<M>(mask_and_flip(x, 0x00F0000F, ORIGIN), factors, TERMS); }
+  static constexpr float UNIT = is_nibble_integer<F> && is_bfloat<M> ? 0x1p-6 : 1;
+  static constexpr u32 TERMS = constant_pair<M>(-(WHOLE + OFFSET) * UNIT, -(WHOLE / 16 + OFFSET) * UNIT);
+
+  // The byte lies low in each half of `x`. `terms` is TERMS, less the zero point.
+  INLINE u32 decode(u32 x, u32 terms) const { return multiply_add_pairs<M>(mask_and_flip(x, 0x00F0000F, ORIGIN), factors, terms); }
 };
 
 // One block's scale and zero point, ready for pairs. A weight is rounded to M once.
@@ -124,8 +129,9 @@ template <class S, class M> struct PairScale {
 
   INLINE u32 centre(u32 pair) const { return S::has_zero ? subtract_pairs<M>(pair, zero) : pair; }
 
-  INLINE u32 apply(u32 pair) const {
-    pair = centre(pair);
+  INLINE u32 apply(u32 pair) const { return multiply(centre(pair)); }
+
+  INLINE u32 multiply(u32 pair) const {
     if constexpr (!S::has_scale) return pair;
     else if constexpr (FITS) return multiply_pairs<M>(pair, high);
     else if constexpr (is_bfloat<M>) return multiply_add_pairs<M>(pair, high, multiply_pairs<M>(pair, low));
@@ -145,7 +151,10 @@ template <class S, class M> struct SumScale {
     return {Reader::scale(codes), PairScale<S, M>::of(codes, unit).zero};
   }
 
-  INLINE SumScale of_lane(int lane) const { return {__shfl_sync(~0u, factor, lane, 4), S::has_zero ? __shfl_sync(~0u, zero, lane, 4) : 0}; }
+  INLINE SumScale of_lane(int lane) const {
+    return {__shfl_sync(~0u, factor, lane, 4), S::has_zero ? __shfl_sync(~0u, zero, lane, 4) : 0};
+  }
 
   INLINE u32 apply(u32 pair) const { return S::has_zero ? subtract_pairs<M>(pair, zero) : pair; }
+  INLINE u32 multiply(u32 pair) const { return pair; }
 };

@@ -34,7 +34,8 @@ class Storer {
       const int column = tile.column + offset;
       if (!by_tma) drain_slab(slab, problem, tile, problem.out.data + matrix * problem.out_unit, row, column);
       if (STORES_BY_TMA && is_first_lane()) {
-        if (by_tma) store_box(parameters.out_map, {column * OutFormat::bytes, row, int(matrix)}, shared_address(slab), problem.out_streams);
+        const int3 at = {column * OutFormat::bytes, row, int(matrix)};
+        if (by_tma) store_box(parameters.out_map, at, shared_address(slab), problem.out_streams);
         commit_box_stores();
       }
     }

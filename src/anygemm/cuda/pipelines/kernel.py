@@ -83,6 +83,11 @@ class Kernel(abc.ABC):
         """Those of `schedule.cuh` and `ring.cuh`."""
         return {"CLUSTER": self.cluster, "CLUSTER_AXIS": f"Axis::{self.cluster_axis}"}
 
+    @property
+    def cluster_text(self) -> str:
+        """For `explain`."""
+        return f"blocks in a cluster: {self.cluster}" + (f", along {self.cluster_axis}" if self.cluster > 1 else "")
+
     def blocks_along(self, axis: Axis) -> int:
         """The extent of a cluster."""
         return self.cluster if axis == self.cluster_axis else 1
@@ -194,7 +199,7 @@ class TiledKernel(Kernel):
     def explain(self) -> list[str]:
         a_flow, b_flow = (flow.name for flow in self.roles.flows)
         return [
-            f"stages: {self.stages} of {STEP_BYTES} bytes of K; blocks in a cluster: {self.cluster}",
+            f"stages: {self.stages} of {STEP_BYTES} bytes of K; {self.cluster_text}",
             f"planes: {self.compute_planes} compute and {self.roles.load_planes} only load, by {self.roles.partition}; "
             f"a is {a_flow} and b is {b_flow}",
         ]

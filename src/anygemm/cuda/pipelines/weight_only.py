@@ -12,7 +12,6 @@ from anygemm.cuda.instructions import Unit
 from anygemm.cuda.parameters import Problem, ceil_div, operand_maps
 from anygemm.cuda.pipelines.kernel import (
     LOAD_PLANES,
-    Axis,
     Kernel,
     count_tiles,
     overlapped,
@@ -84,13 +83,14 @@ class WeightOnlyKernel(Kernel):
 
     @property
     def fits(self) -> bool:
-        """Whether the registers and the shared memory suffice."""
+        """Whether the registers and the shared memory suffice, and the order of the sum may be its own."""
         gathered = self.gathers * self.teams * self.tile_m * (self.tile_n + 4) * 4
         return (
             self.tile_m // 2 + 80 <= REGISTER_TRADES[self.compute_planes][1]
             and self.stages >= max(3, 2 * self.teams)
             and gathered <= self.stages * self.stage_bytes
             and self.weight_row_bytes <= 128
+            and not (self.gathers and self.task.has_fixed_order)
         )
 
     @property
@@ -112,32 +112,34 @@ class WeightOnlyKernel(Kernel):
     def explain(self) -> list[str]:
         source, math_format = self.task.route.b.source, self.task.route.b.math
         return [
-            f"stages: {self.stages} of {self.step_elements} elements of K",
+            f"stages: {self.stages} of {self.step_elements} elements of K; {self.cluster_text}",
             f"planes: {self.teams} team(s) of {self.tile_n // 16}, which take turns along K",
             f"b: {source} is widened to {math_format} in registers",
         ]
 
-    def busy_cycles(self) -> float:
-        d, cost, warpgroups = self.task.descriptor, costs.WeightOnly, self.tile_n // 64
-        rows, columns = min(self.tile_m, d.m), min(self.tile_n, d.n)
-        scaling = self.task.operands[1].scales.block
-        twice = bool(scaling and scaling.scale_format and scaling.scale_format.precision > 8 and not self.scales_sums)
-        decode = cost.decode + cost.wide_scale * twice - cost.scaled_sums * self.scales_sums
-        decode += cost.step / self.step_elements
-        # For one element of K, in each warpgroup's turn. A warpgroup alone also waits for its own instructions.
+    def _element_cycles(self) -> float:
+        """The time of one element of K."""
+        d, cost, scaling = self.task.descriptor, costs.WeightOnly, self.task.operands[1].scales.block
+        decode = cost.decode + cost.step / self.step_elements
+        if self.scales_sums:
+            decode -= cost.scaled_sums
+        elif scaling and scaling.scale_format and scaling.scale_format.precision > self.task.route.b.math.precision:
+            decode += cost.wide_scale
         multiply = cost.mma * mma_cycles(self.tile_m, reads_both=False) / 16
+        together = self.tile_n // 64 * overlapped(multiply, decode, cost.decode_overlap)
         alone = (cost.alone * decode + cost.alone_mma * multiply) / self.teams
-        compute = max(warpgroups * overlapped(multiply, decode, cost.decode_overlap), alone)
-        load = cost.activation * rows / self.blocks_along("N") + cost.weight * columns * self.task.route.b.source.bits
-        steps = round_up(ceil_div(self.split_steps, self.blocks_along("K")), self.teams)
-        stored = rows * columns * (cost.byte * self.stored_format.bits / 8)
-        stored += (
-            self.gathers
-            * self.tile_n
-            * (cost.gathered * self.teams * self.tile_m + cost.sent * rows * (self.blocks_along("K") - 1))
-        )
-        tile = steps * self.step_elements * overlapped(compute, load, cost.overlap) + stored + cost.tile
-        return self.waves(self.tiles, cost.last_wave) * (tile + cost.block * self.gathers)
+        activations = cost.activation * min(self.tile_m, d.m) / self.blocks_along("N")
+        weights = cost.weight * min(self.tile_n, d.n) * self.task.route.b.source.bits
+        return overlapped(max(together, alone), activations + weights, cost.overlap)
+
+    def busy_cycles(self) -> float:
+        d, cost, blocks = self.task.descriptor, costs.WeightOnly, self.blocks_along("K")
+        rows, steps = min(self.tile_m, d.m), round_up(ceil_div(self.split_steps, blocks), self.teams)
+        tile = steps * self.step_elements * self._element_cycles() + cost.tile
+        tile += cost.byte * rows * min(self.tile_n, d.n) * self.stored_format.bits / 8
+        if self.gathers:
+            tile += self.tile_n * (cost.gathered * self.teams * self.tile_m + cost.sent * rows * (blocks - 1))
+        return self.waves(self.tiles, cost.last_wave) * tile
 
     @property
     def start_cycles(self) -> float:
@@ -164,6 +166,8 @@ class WeightOnlyKernel(Kernel):
             "STAGE_BYTES": self.stage_bytes,
             "BARRIERS_OFFSET": self.stages * self.stage_bytes,
             "COMPUTE_PLANES": self.compute_planes,
+            "TEAMS": self.teams,
+            "TEAM_PLANES": self.compute_planes // self.teams,
             "LOAD_PLANES": LOAD_PLANES,
             "LOAD_REGISTERS": REGISTER_TRADES[self.compute_planes][0],
             "COMPUTE_REGISTERS": REGISTER_TRADES[self.compute_planes][1],
@@ -197,27 +201,26 @@ def candidates(task: Task) -> Iterator[WeightOnlyKernel]:
     heights = [height for height in _HEIGHTS if height < d.m]
     heights += _HEIGHTS[len(heights) : len(heights) + 1]
     for tile_m, (tile_n, teams) in itertools.product(heights if d.grouped else heights[-4:], _TEAMS):
-        idle_factor = task.target.multiprocessors // max(count_tiles(task, tile_m, tile_n), 1)
-        clusters: list[tuple[int, Axis]] = [(1, "K")]
-        if idle_factor > 1:
-            clusters.append((2, "K"))
-        elif tile_m == _HEIGHTS[-1] and teams == 1 and not d.grouped:
-            clusters.append((2, "N"))
-        for cluster, axis in clusters:
-            # The longest step that fits: memory is faster when it is asked for whole lines.
-            for step in (256, 128, 64)[tile_m > 16 :]:
-                kernel = WeightOnlyKernel(
-                    task=task,
-                    tile_m=tile_m,
-                    tile_n=tile_n,
-                    teams=teams,
-                    step_elements=step,
-                    cluster=cluster,
-                    cluster_axis=axis,
-                    splits=1,
-                    split_steps=1,
-                )
-                if kernel.fits and not (kernel.gathers and task.has_fixed_order):
-                    for splits, split_steps in task.split_choices(step, idle_factor // cluster):
-                        yield dataclasses.replace(kernel, splits=splits, split_steps=split_steps)
-                    break
+        # The longest step that fits: memory is faster when it is asked for whole lines.
+        for step in (256, 128, 64) if tile_m == _HEIGHTS[0] else (128, 64):
+            kernel = WeightOnlyKernel(
+                task=task, tile_m=tile_m, tile_n=tile_n, teams=teams, step_elements=step, splits=1, split_steps=1
+            )
+            if kernel.fits:
+                yield from _arrangements(kernel)
+                break
+
+
+def _arrangements(kernel: WeightOnlyKernel) -> Iterator[WeightOnlyKernel]:
+    """Its clusters and cuts of K. Sharing the activations pays only for the tallest tile."""
+    task = kernel.task
+    idle_factor = task.target.multiprocessors // max(kernel.tiles, 1)
+    choices = [kernel]
+    if idle_factor > 1:
+        choices.append(dataclasses.replace(kernel, cluster=2, cluster_axis="K"))
+    elif kernel.tile_m == _HEIGHTS[-1] and kernel.teams == 1 and task.can_share:
+        choices.append(dataclasses.replace(kernel, cluster=2, cluster_axis="N"))
+    for choice in choices:
+        if choice.fits:
+            for splits, split_steps in task.split_choices(choice.step_elements, idle_factor // choice.cluster):
+                yield dataclasses.replace(choice, splits=splits, split_steps=split_steps)

@@ -65,8 +65,11 @@ class WgmmaKernel(TiledKernel):
     @property
     def fits_registers(self) -> bool:
         """Whether the sums leave room for addresses and the epilogue."""
-        available = self.register_trade[1] or registers_per_thread(self.planes)
-        return (self.tile_n + self.mma_n * self.task.promotes) // 2 + 40 <= available and self.planes <= 32
+        at_launch = registers_per_thread(self.planes)
+        sums = (self.tile_n + self.mma_n * self.task.promotes) // 2
+        # ptxas holds each single instruction to the registers at launch, whatever the trade.
+        fits_instruction = self.mma_n // 2 + 26 <= at_launch
+        return sums + 40 <= (self.register_trade[1] or at_launch) and fits_instruction and self.planes <= 32
 
     def reads(self, operand: Operand) -> bool:
         return self.task.is_native(operand) or _transposes(operand)
@@ -164,11 +167,11 @@ def candidates(task: Task) -> Iterator[WgmmaKernel]:
             )
             if tile_m <= 256 and kernel.fits_registers:
                 yield kernel
-                if task.scales_at_promotion or task.target.multiprocessors == 1:
-                    continue
-                if d.m > tile_m and not d.grouped:
+                # A tile of one step is bound by its stores, and waiting for a peer only holds those up.
+                shares = task.can_share and split_steps > 1
+                if shares and d.m > tile_m:
                     yield dataclasses.replace(kernel, cluster=2, cluster_axis="M")
-                if d.n > tile_n and not d.grouped:
+                if shares and d.n > tile_n:
                     yield dataclasses.replace(kernel, cluster=2, cluster_axis="N")
 
 
