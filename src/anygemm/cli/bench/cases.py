@@ -82,6 +82,7 @@ class Scheme(NamedTuple):
     format: str
     block: tuple[int, int] | None
     bits: float
+    scale_format: str | None = None
 
 
 INT4_GROUPS = Scheme("int4/128", "int4", (1, 128), 4.25)

@@ -16,7 +16,7 @@ from anygemm.cli.bench.torch_operands import Contender
 
 
 def contender(a: Any, w: Any, check: Callable[[Any], None]) -> Contender:
-    """Its product of `a` and the quantized tensor `w`: the same codes, with the scales rounded to bfloat16.
+    """Its product of `a` and the quantized tensor `w`, with the same codes and scales.
 
     `HummingLayer` is not used, as it turns codes that lack -8 into signs and magnitudes, which decode more slowly.
     """
@@ -24,9 +24,10 @@ def contender(a: Any, w: Any, check: Callable[[Any], None]) -> Contender:
     schema = HummingWeightSchema(b_dtype="uint4", weight_scale_group_size=w.block[1])
     config = prepare_layer_config(n, k, schema, torch_dtype=a.dtype, device=a.device)
     offset_codes = (w.data ^ 0x88).view(torch.int32)  # It stores each code plus 8.
-    prepared = transform_humming_tensors(config, {"weight": offset_codes, "weight_scale": w.scale.to(a.dtype)})
+    prepared = transform_humming_tensors(config, {"weight": offset_codes, "weight_scale": w.scale})
     # Its own choice for this M. Left to itself it makes the same one, after compiling a kernel for every other M.
-    tuning = json.dumps(get_heuristics_config(config, shape_m=m))
+    # Dependent launch is off by default, but makes it faster.
+    tuning = json.dumps(get_heuristics_config(config, shape_m=m) | {"use_pdl": True})
     locks = torch.zeros(get_stream_k_locks_numel(a.device), dtype=torch.int32, device=a.device)
     forward = partial(humming_forward, config, locks=locks, tuning_config=tuning)
     inputs = (a, prepared["weight"], prepared["weight_scale"])

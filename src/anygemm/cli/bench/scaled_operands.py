@@ -22,7 +22,11 @@ class _Operand:
     def __init__(self, values: Any, scheme: Scheme | None, prepared: bool = False) -> None:
         self.clone = partial(_Operand, values, scheme, prepared)
         self.nbytes = int(values.numel() * scheme.bits / 8) if scheme else values.nbytes
-        self.value: Any = ag.quantize(values, scheme.format, block=scheme.block) if scheme else values.clone()
+        self.value: Any = (
+            ag.quantize(values, scheme.format, block=scheme.block, scale_format=scheme.scale_format)
+            if scheme
+            else values.clone()
+        )
         if prepared:
             self.value = ag.prepare(self.value)
 

@@ -42,7 +42,8 @@ def _suite(name: str, target: float | None, case_of: Callable[..., Case], shapes
 
 
 _DENSE = (Format.bfloat16, Format.e4m3)
-_int4_case = partial(ScaledCase, Format.bfloat16, w_scheme=INT4_GROUPS, gpu_peer="humming")
+_AS_HUMMING = INT4_GROUPS._replace(bits=4.125, scale_format="bfloat16")  # The same scales on both sides.
+_int4_case = partial(ScaledCase, Format.bfloat16, w_scheme=_AS_HUMMING, gpu_peer="humming")
 
 SUITES = (
     *(_suite(f"suite {format}", 1.0, partial(Case, format, target=0.85), _SHAPES) for format in _DENSE),
