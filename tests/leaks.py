@@ -15,8 +15,8 @@ import numpy as np
 REPEATS = 10  # Of each shape, at other addresses and with other scalars.
 LENGTH = 64
 SIZES = 512  # The span of N, which makes four times as many shapes as a cache holds.
-# Over the second half of the calls, as the entries of full caches differ in size.
-MOST_GROWTH = {"objects": 1.005, "peak resident": 1.03, "allocations": 1}
+# Over the second half of the calls. The entries of full caches differ in size, and replacing them fragments the heap.
+MOST_GROWTH = {"objects": 1.005, "peak resident": 1.1, "allocations": 1}
 
 
 def shrink_caches(size):
