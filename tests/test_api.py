@@ -234,5 +234,5 @@ def test_a_cpu_setting_applies_to_a_call_that_was_cached():
 def test_importing_loads_no_framework_cuda_library_or_native_module():
     script = "import sys, anygemm; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert "anygemm.api" in loaded
-    assert not {"torch", "jax", "cupy", "cuda", "anygemm.cuda", "anygemm.cpu"} & set(loaded)
+    assert "anygemm.cuda.selection" in loaded  # Plain Python, which a first call has no time to import.
+    assert not {"torch", "jax", "cupy", "cuda", "anygemm.cpu"} & set(loaded)

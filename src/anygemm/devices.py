@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+from anygemm import cuda
 from anygemm.arrays.library import HOST, Buffer, device_name
 from anygemm.errors import DeviceError, InvalidProblem
 
@@ -36,8 +37,6 @@ def parse_device(device: object, default_gpu: int = 0) -> Device:
 
 def require_gpu(index: int) -> None:
     """Raise unless this GPU exists."""
-    from anygemm import cuda
-
     if index >= (count := cuda.device_count()):
         cuda.target_of(0)  # With no GPU at all, this names what is missing.
         raise DeviceError(f"device is 'cuda:{index}', but the last GPU here is 'cuda:{count - 1}'")

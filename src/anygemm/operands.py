@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from anygemm import cuda
 from anygemm.arrays.library import HOST, Buffer
 from anygemm.arrays.reading import Reading, capacity
 from anygemm.arrays.registry import library_of
@@ -141,8 +142,6 @@ def _convert(source: Buffer, format: Format, packed_axis: int, as_tensor: bool) 
 
 
 def _convert_on_gpu(source: Buffer, destination: Storage, pointer: int, stream: int) -> None:
-    from anygemm import cuda
-
     if source.scales is None:
         origin = with_rank(source.storage, 1)
         cuda.convert(origin, source.pointer, destination, pointer, source.device, stream)

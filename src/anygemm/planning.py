@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from anygemm import cuda
 from anygemm.arguments import GemmArgs, adopt_args, contiguous_bytes
 from anygemm.arrays.library import HOST, Buffer, device_name
 from anygemm.arrays.overlap import OverlapGuard, overlaps
@@ -226,8 +227,6 @@ def select_plan(descriptor: GemmDescriptor, device: Device, preference: Preferen
 
         program = cpu.select(descriptor, preference)
     else:
-        from anygemm import cuda
-
         if isinstance(device, int):
             require_gpu(device)
         target = cuda.target_of(device) if isinstance(device, int) else cuda.Target.named(device)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from anygemm import cuda
 from anygemm.arrays.library import HOST, Buffer, device_name
 from anygemm.arrays.registry import SIGNERS
 from anygemm.arrays.results import Result, from_host, result_storage
@@ -151,8 +152,6 @@ def _copy(source: Buffer, destination: Storage, pointer: int, array: Any, lead: 
         return
     origin, destination = as_plain_codes(with_rank(source.storage, 1), with_rank(destination, 1))
     if source.device != HOST:
-        from anygemm import cuda
-
         with ordered([source], lead or source) as (stream, held):
             held.append(array)
             cuda.convert(origin, source.pointer, destination, pointer, source.device, stream)

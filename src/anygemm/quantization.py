@@ -24,7 +24,7 @@ from anygemm.scale_arguments import read_block
 from anygemm.shapes import with_rank
 
 _SCALE_FORMATS = (Format.float32, Format.float16, Format.bfloat16, Format.e8m0, Format.e4m3)
-_FLOAT_FORMATS = (Format.e2m1, Format.e2m3, Format.e3m2, Format.e4m3, Format.e5m2)
+_FLOAT_FORMATS = tuple(each for each in Format if each.bits <= 8 and each.mantissa_bits)
 
 _calls: CallCache[_Call] = CallCache()
 

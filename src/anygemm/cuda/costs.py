@@ -10,88 +10,90 @@ CYCLES_PER_MICROSECOND = 1700
 class Memory:
     """What every kernel shares."""
 
-    rate = 14.7  # Bytes a cycle, for each SM.
-    stored = 1.04  # The share of a result that goes past L2.
-    overlap = 1.77
-    aligned_64 = 1.26  # The cost of a row that starts on a multiple of 64 bytes, if one on 128 costs 1.
-    aligned_32 = 1.47
-    aligned_16 = 2.27
-    launch = 2950.0  # Of a pass before the main kernel.
-    finish = 1440.0  # The same, after it.
-    range = 168.0  # Of K, in that pass.
-    finished = 1.14  # Its bytes, against those from memory.
+    rate = 13.1  # Bytes a cycle, for each SM.
+    stored = 1.05  # The share of a result that goes past L2.
+    overlap = 3.67
+    aligned_64 = 1.42  # The cost of a row that starts on a multiple of 64 bytes, if one on 128 costs 1.
+    aligned_32 = 1.75
+    aligned_16 = 3.36
+    launch = 2310.0  # Of a pass before the main kernel.
+    finish = 1850.0  # The same, after it.
+    range = 141.0  # Of K, in that pass.
+    finished = 1.18  # Its bytes, against those from memory.
 
 
 class Wgmma:
     """`pipelines/wgmma.py`. A step is 128 bytes of K."""
 
-    mma = 1.08  # Against `mma_cycles`.
-    promoted_mma = 1.08
-    step = 165.0  # A warpgroup's wait between steps.
-    promotion = 167.0  # The same, if it adds each step's sums.
-    promoted_column = 0.758
-    line = 1.88  # Asked of L2.
-    received_row = 0.754
-    latency = 126.0  # Shared among the stages.
-    overlap = 13.0
-    byte = 0.0142  # Stored.
-    slab = 1.5  # Each row of one.
-    tile = 62.9
-    last_wave = 0.712
-    start = 2970.0
-    cluster = 690.0
+    mma = 1.01  # Against `mma_cycles`.
+    promoted_mma = 1.04
+    narrow = 0.424  # Added to each instruction, for each 32 columns that it lacks of 128.
+    step = 270.0  # At least.
+    promotion = 112.0  # A warpgroup's wait for each step's sums.
+    promoted_column = 0.7
+    line = 0.782  # Asked of L2.
+    miss = 1.03  # Added to that, times the operand's share of the two.
+    row = 1.33  # Received.
+    shared_row = 0.25  # Added for one that a cluster shares.
+    load_overlap = 2.24
+    power = 0.153  # The share of the time of asking that always shows.
+    latency = 468.0  # Shared among the stages.
+    overlap = 6.85
+    byte = 0.028  # Stored.
+    slab = 1.1  # Each row of one.
+    tile = 117.0
+    last_wave = 0.742
+    start = 3400.0
+    cluster = 233.0
 
 
 class WeightOnly:
-    """`pipelines/weight_only.py`. The first ten are for one element of K."""
+    """`pipelines/weight_only.py`. The first nine are for one element of K."""
 
-    decode = 2.23  # Of a warpgroup's 64 weights.
-    wide_scale = 0.55  # One that needs two multiplications.
-    scaled_sums = 0.547  # Saved.
+    decode = 2.14  # Of a warpgroup's 64 weights.
+    wide_scale = 0.596  # One that needs two multiplications.
+    scaled_sums = 0.472  # Saved.
     mma = 1.01  # Against `mma_cycles`.
-    decode_overlap = 2.38
-    alone = 2.19  # A warpgroup's own time, against its decoding.
-    alone_mma = 0.202  # And against its MMAs.
-    activation = 0.0286  # Loaded.
-    weight = 0.00229  # Each bit of one.
-    overlap = 4.08
-    step = 71.0
-    byte = 0.0561  # Stored.
-    gathered = 0.0261  # A sum that goes through shared memory.
-    sent = 0.0241  # One that goes to another block.
-    tile = 2150.0
-    last_wave = 0.785
-    start = 2480.0
-    cluster = 1270.0
-    plane = 9.91
+    decode_overlap = 2.58
+    alone = 2.3  # A warpgroup's own time, against its decoding.
+    activation = 0.0182  # Loaded.
+    weight = 0.000389  # Each bit of one.
+    overlap = 2.89
+    step = 91.3
+    latency = 593.0  # Shared among the stages that no team is reading.
+    byte = 0.053  # Stored.
+    sent = 0.0593  # A sum that goes to another block.
+    tile = 2270.0
+    last_wave = 0.82
+    start = 2090.0
+    cluster = 1430.0
 
 
 class Skinny:
     """`pipelines/skinny.py`."""
 
-    latency = 1320.0  # One turn's trip to memory.
-    block = 531.0
-    tail = 270.0  # Each round of a last turn that is not whole.
-    byte = 0.0476  # Loaded.
-    thin_share = 0.24  # Of the thin operand's bytes; the rest come from L1.
-    short_runs = 1.24  # Where a row is asked for less than 256 bytes at a time.
-    overlap = 9.88
-    start = 253.0
-    plane = 100.0
+    latency = 959.0  # One turn's trip to memory.
+    plane_block = 3.91  # Starting a plane, and gathering its sums.
+    tail = 278.0  # Each round of a last turn that is not whole.
+    byte = 0.0241  # Loaded.
+    thin_share = 0.708  # Of the thin operand's bytes; the rest come from L1.
+    unaligned = 0.372  # Its share of what such rows cost TMA.
+    overlap = 1.68
+    start = 2300.0
+    plane = 36.9
 
 
 class SkinnyWeights:
     """`pipelines/skinny_weights.py`."""
 
-    decode = 1.18  # One element of K, for a plane's 16 rows.
-    thin_row = 0.0653  # Added to that, for each row of the thin tile.
-    byte = 0.04  # Of the weights.
-    activation = 0.0801  # Staged.
-    latency = 861.0  # Of one turn.
-    overlap = 3.24
-    block = 1030.0
-    start = 3570.0
-    team = 10.4
+    decode = 0.586  # One element of K, for a plane's 16 rows.
+    thin_row = 0.0733  # Added to that, for each row of the thin tile.
+    byte = 0.0509  # Of the weights.
+    activation = 0.144  # Staged.
+    latency = 629.0  # Of one turn.
+    overlap = 17.5
+    block = 819.0
+    start = 3990.0
 
 
 class MmaSync:

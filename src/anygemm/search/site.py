@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm import staging
+from anygemm import cuda, staging
 from anygemm.arrays.library import HOST, Allocator, Buffer, Library
 from anygemm.arrays.numpy_arrays import NUMPY
 from anygemm.arrays.results import Result, scratch_allocator
@@ -94,8 +94,6 @@ class Site(NamedTuple):
         source = self.bring(source._replace(scales=None))
         origin, target = staging.as_plain_codes(source.storage, destination.storage)
         if self.device != HOST:
-            from anygemm import cuda
-
             with self.working(source, destination) as (stream, _):
                 cuda.convert(origin, source.pointer, target, destination.pointer, self.device, stream)
         elif origin.bitorder != target.bitorder and staging.is_byte_rows(origin) and staging.is_byte_rows(target):

@@ -137,7 +137,9 @@ class SkinnyKernel(ThinKernel):
         has_tail = self.task.descriptor.k % self.step_elements != 0
         waves = ceil_div(blocks_per_sm * self.planes, PLANES_PER_SM)
         waiting = waves * (
-            ceil_div(self.split_steps, self.planes) * cost.latency + cost.block + cost.tail * self.rounds * has_tail
+            ceil_div(self.split_steps, self.planes) * cost.latency
+            + cost.plane_block * self.planes
+            + cost.tail * self.rounds * has_tail
         )
         wide, thin = self.step_bytes
         thin_loads = thin * self.sides[1].rows / self.tile_thin * cost.thin_share  # Many come from L1.
@@ -149,8 +151,7 @@ class SkinnyKernel(ThinKernel):
             if self.reads(side) and not side.widening.keeps_bits
         )
         widening *= blocks_per_sm * self.split_steps * self.step_elements // 16
-        # Memory is faster when it is asked for 256 bytes of a row at a time.
-        loading *= cost.short_runs if wide < 256 * self.tile_wide else 1
+        loading *= 1 + cost.unaligned * (self.lines_per_row(self.sides[0]) - 1)
         return overlapped(waiting, max(loading, widening), cost.overlap)
 
     @property

@@ -77,7 +77,7 @@ class SkinnyWeightsKernel(ThinKernel):
 
     @property
     def start_cycles(self) -> float:
-        return costs.SkinnyWeights.start + costs.SkinnyWeights.team * self.teams
+        return costs.SkinnyWeights.start
 
     def launch(self, problem: Problem, epilogue: Constants) -> Launch:
         wide = self.sides[0]

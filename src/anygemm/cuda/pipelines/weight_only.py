@@ -127,24 +127,23 @@ class WeightOnlyKernel(Kernel):
             decode += cost.wide_scale
         multiply = cost.mma * mma_cycles(self.tile_m, reads_both=False) / 16
         together = self.tile_n // 64 * overlapped(multiply, decode, cost.decode_overlap)
-        alone = (cost.alone * decode + cost.alone_mma * multiply) / self.teams
+        alone = cost.alone * decode / self.teams
         activations = cost.activation * min(self.tile_m, d.m) / self.blocks_along("N")
         weights = cost.weight * min(self.tile_n, d.n) * self.task.route.b.source.bits
-        return overlapped(max(together, alone), activations + weights, cost.overlap)
+        waiting = cost.latency / (self.stages - self.teams) / self.step_elements
+        return overlapped(max(together, alone), activations + weights + waiting, cost.overlap)
 
     def busy_cycles(self) -> float:
         d, cost, blocks = self.task.descriptor, costs.WeightOnly, self.blocks_along("K")
         rows, steps = min(self.tile_m, d.m), round_up(ceil_div(self.split_steps, blocks), self.teams)
         tile = steps * self.step_elements * self._element_cycles() + cost.tile
         tile += cost.byte * rows * min(self.tile_n, d.n) * self.stored_format.bits / 8
-        if self.gathers:
-            tile += self.tile_n * (cost.gathered * self.teams * self.tile_m + cost.sent * rows * (blocks - 1))
+        tile += cost.sent * rows * self.tile_n * (blocks - 1)
         return self.waves(self.tiles, cost.last_wave) * tile
 
     @property
     def start_cycles(self) -> float:
-        cost = costs.WeightOnly
-        return cost.start + cost.cluster * (self.cluster - 1) + cost.plane * self.compute_planes
+        return costs.WeightOnly.start + costs.WeightOnly.cluster * (self.cluster - 1)
 
     def launch(self, problem: Problem, epilogue: Constants) -> Launch:
         assert problem.a is not None
@@ -221,6 +220,7 @@ def _arrangements(kernel: WeightOnlyKernel) -> Iterator[WeightOnlyKernel]:
     elif kernel.tile_m == _HEIGHTS[-1] and kernel.teams == 1 and task.can_share:
         choices.append(dataclasses.replace(kernel, cluster=2, cluster_axis="N"))
     for choice in choices:
-        if choice.fits:
+        # Blocks that gather are not persistent, so they are for one wave.
+        if choice.fits and (idle_factor or not choice.gathers):
             for splits, split_steps in task.split_choices(choice.step_elements, idle_factor // choice.cluster):
                 yield dataclasses.replace(choice, splits=splits, split_steps=split_steps)

@@ -31,6 +31,7 @@ from anygemm.errors import Unsupported
 UNITS: tuple[Unit, ...] = ("wgmma",)
 _HEIGHTS = (64, 128, 192)
 _WIDTHS = (256, 224, 192, 160, 128, 112, 96, 80, 64, 48, 32)
+_ODD_WIDTH_MARGIN = 1.02  # Each is one more kernel to compile as M changes, so it must win clearly.
 BARRIER_BYTES = 256  # Two for each stage.
 MOST_STAGES = 16
 _MOST_TMA_BYTES = 2**31 - 4096
@@ -74,20 +75,34 @@ class WgmmaKernel(TiledKernel):
     def reads(self, operand: Operand) -> bool:
         return self.task.is_native(operand) or _transposes(operand)
 
+    def _multiply_cycles(self, warpgroups: int) -> float:
+        """Of one step. A warpgroup that promotes alone leaves the tensor cores idle while it adds."""
+        cost = costs.Wgmma
+        instruction = mma_cycles(self.mma_n) + cost.narrow * max(128 - self.mma_n, 0) / 32
+        own = self.tile_n // self.mma_n * STEP_BYTES // 32 * instruction
+        if self.task.promotes:
+            return max(warpgroups * own * cost.promoted_mma, own + cost.promotion + cost.promoted_column * self.tile_n)
+        return max(warpgroups * own * cost.mma, cost.step)
+
+    def _asking_cycles(self, operand: Operand, rows: int, sharers: int) -> float:
+        """Of one step. The larger operand is less often in L2, so it is the one to share."""
+        d, cost = self.task.descriptor, costs.Wgmma
+        line = cost.line * self.lines_per_row(operand) + cost.miss * operand.rows / max(d.m + d.n, 1)
+        return rows * line / sharers
+
     def busy_cycles(self) -> float:
-        task, cost = self.task, costs.Wgmma
-        rows, columns = min(self.tile_m, task.descriptor.m), min(self.tile_n, task.descriptor.n)
-        own = self.tile_n // self.mma_n * STEP_BYTES // 32 * mma_cycles(self.mma_n)
-        waiting = cost.promotion + cost.promoted_column * self.tile_n if task.promotes else cost.step
-        multiply = max(ceil_div(rows, 64) * own * (cost.promoted_mma if task.promotes else cost.mma), own + waiting)
-        a_lines, b_lines = (self.lines_per_row(operand) for operand in task.operands)
-        asked = rows * a_lines / self.blocks_along("N") + columns * b_lines / self.blocks_along("M")
-        load = cost.line * asked + cost.received_row * (rows + columns) + cost.latency / self.stages
-        stored = (
-            rows * columns * self.stored_format.bits / 8 * (cost.byte + cost.slab / self.slab_row_bytes(self.tile_n))
-        )
-        tile = self.split_steps * overlapped(multiply, load, cost.overlap) + stored + cost.tile
-        return self.waves(self.tiles, cost.last_wave) * tile
+        (a, b), cost = self.task.operands, costs.Wgmma
+        rows, columns = min(self.tile_m, a.rows), min(self.tile_n, b.rows)
+        a_sharers, b_sharers = self.blocks_along("N"), self.blocks_along("M")
+        asked = self._asking_cycles(a, rows, a_sharers) + self._asking_cycles(b, columns, b_sharers)
+        received = cost.row * (rows + columns) + cost.shared_row * (rows * (a_sharers - 1) + columns * (b_sharers - 1))
+        load = overlapped(asked, received, cost.load_overlap) + cost.latency / self.stages
+        # A large product is held back by power, and loads draw some.
+        step = overlapped(self._multiply_cycles(ceil_div(rows, 64)), load, cost.overlap) + cost.power * asked
+        per_byte = cost.byte + cost.slab / self.slab_row_bytes(self.tile_n)
+        stored = rows * columns * self.stored_format.bits / 8 * per_byte
+        cycles = self.waves(self.tiles, cost.last_wave) * (self.split_steps * step + stored + cost.tile)
+        return cycles if self.tile_n.bit_count() == 1 else cycles * _ODD_WIDTH_MARGIN
 
     @property
     def start_cycles(self) -> float:
@@ -148,9 +163,8 @@ def candidates(task: Task) -> Iterator[WgmmaKernel]:
     if roles.partition.threshold % 4:
         raise Unsupported(f"wgmma needs its planes in aligned groups of four, which {roles.partition} does not give")
     check_tma_reach(task)
-    heights = (
-        [STRIP_ROWS * roles.fixed_compute_planes] if roles.fixed_compute_planes else _HEIGHTS[: ceil_div(d.m, 64) or 1]
-    )
+    fixed = roles.fixed_compute_planes
+    heights = (STRIP_ROWS * fixed,) if fixed else _HEIGHTS[: ceil_div(d.m, 64) or 1]
     for tile_m, tile_n in itertools.product(heights, _widths(task)):
         for splits, split_steps in tile_splits(task, tile_m, tile_n):
             # Two slabs for each plane come first, so that one fills while the other leaves.
@@ -181,7 +195,8 @@ def _widths(task: Task) -> list[int]:
         return [width for width in _WIDTHS if 256 % width == 0]
     # A transposed b comes in panels, and a slab's row has at least 32 bytes.
     multiple = 64 if _transposes(task.operands[1]) else 32 if task.descriptor.out_format.bits <= 8 else 16
-    return [width for width in _WIDTHS if width % multiple == 0]
+    widths = [width for width in _WIDTHS if width % multiple == 0]
+    return [width for width in widths if width < 2 * task.descriptor.n] or widths[-1:]
 
 
 def _transposes(operand: Operand) -> bool:

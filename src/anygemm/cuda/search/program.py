@@ -81,7 +81,9 @@ class CudaSearchProgram:
         if k is None:
             return Sampling((1,), self.descriptor.capacity)
         # Testing 16 x 8 sums takes about six cycles.
-        cycles = max(block / 128 * (task.k_bytes / 32 * task.route.instruction.cycles + 6), task.k_bytes / costs.Memory.rate)
+        cycles = max(
+            block / 128 * (task.k_bytes / 32 * task.route.instruction.cycles + 6), task.k_bytes / costs.Memory.rate
+        )
         time = cycles * d.n / self._target.multiprocessors / costs.CYCLES_PER_MICROSECOND
         return choose_sampling(block, d.n, k, time, min(_LIST_BYTES // (8 * block) - k, _MOST_CAPACITY))
 
