@@ -6,10 +6,13 @@ import re
 import pytest
 from support.kernels import compile_cleanly, disassemble, launches_of, program_for
 
-from anygemm import Epilogue, InputLoadFlow, PlaneFlowPartition, Preference
+from anygemm import Epilogue, GemmDescriptor, InputLoadFlow, PlaneFlowPartition, Preference
 from anygemm.contract.scaling import Scaling
+from anygemm.cuda import Target
 from anygemm.cuda.constants import config_header
+from anygemm.cuda.program import CudaProgram
 from anygemm.cuda.runtime.compiler import KernelSource, compile_kernel
+from anygemm.cuda.selection import candidates
 
 pytest.importorskip("cuda.bindings")
 
@@ -123,6 +126,28 @@ def test_weights_are_decoded_in_registers_for_middle_m(b, scaling):
     program = program_for("sm_90", 128, 14336, 4096, "bfloat16", b, b_scaling=scaling)
     assert_compiles_to(program, r"HGMMA\.64x128x16\.F32\.BF16 R\d+, R\d+")
     assert program.sku.passes == ()
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "opcodes"),
+    [(16, 4096, ["HGMMA.64x16x16", "UCGABAR_WAIT"]), (4096, 4096, ["HGMMA.64x256x16", "UTMALDG.3D.MULTICAST"])],
+)
+def test_weights_need_no_pass_whether_blocks_cut_k_or_share_the_activations(m, n, opcodes):
+    program = program_for(
+        "sm_90", m, n, 4096, "bfloat16", "int4", b_scaling=Scaling(block=(128, 1), scale_format="bf16")
+    )
+    code = assert_compiles_to(program, "HGMMA")
+    assert all(opcode in code for opcode in opcodes)
+    assert program.sku.passes == ()
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "e4m3"])
+@pytest.mark.parametrize("planes", [12, 16])
+def test_the_widest_tile_of_many_warpgroups_fits_their_registers(name, planes):
+    preference = Preference(pipeline="wgmma", partition=PlaneFlowPartition.load_only_last(planes))
+    descriptor = GemmDescriptor(*LARGE, name, name, b_layout="column")
+    widest = max(candidates(descriptor, Target.named("sm_90"), preference), key=lambda kernel: kernel.tile_n)
+    assert_compiles_to(CudaProgram(widest), "[HQ]GMMA")
 
 
 def test_fp8_block_scales_apply_at_promotion():

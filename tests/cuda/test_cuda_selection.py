@@ -5,7 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-from support.kernels import launches_of, program_for
+from support.kernels import dense_geometry, launches_of, program_for
 
 import anygemm as ag
 from anygemm import Format, InputLoadFlow, PlaneFlowPartition, Preference
@@ -43,6 +43,25 @@ def test_new_values_of_m_reuse_a_few_kernels():
     assert all(each <= set.union(*sources[:-20]) for each in sources[-20:])
 
 
+def test_a_batch_invariant_weight_only_product_sums_in_one_order():
+    preference = Preference(pipeline="weight_only", batch_invariant=True)
+    scaling = ag.Scaling(block=(128, 1), scale_format="float32")
+    for m in (1, 17, 257, 9000):
+        kernel = program_for("sm_90", m, 256, 8192, "bf16", "int4", preference, b_scaling=scaling).kernel
+        assert (kernel.splits, kernel.gathers, kernel.scales_sums) == (1, False, False)
+
+
+def test_only_data_that_is_not_used_again_streams_past_the_cache():
+    def streams(m, n, k, **options):
+        fields = launches_of(program_for("sm_90", m, n, k, "int8", "int8", **options))[-1].fields
+        return dict(zip(("b", "out"), fields[-4:-2], strict=True))
+
+    assert streams(64, 8192, 4096) == {"b": True, "out": False}
+    assert streams(1024, 1024, 4096) == {"b": False, "out": False}
+    assert streams(8192, 8192, 4096) == {"b": False, "out": True}
+    assert not streams(64, 8192, 4096, batch=(4,), b_layout=ag.Layout("column", 16, broadcast=(0,)))["b"]
+
+
 def test_aligned_k_major_operands_need_no_workspace():
     assert program_for("sm_90", 4096, 4096, 4096, "int8", "int8").workspace_size == 0
     assert program_for("sm_90", 4096, 4096, 4096, "bf16", "bf16", b_layout="row").workspace_size == 0
@@ -53,6 +72,14 @@ def test_the_workspace_is_one_copy_of_each_operand_however_it_repeats():
     program = program_for("sm_90", 2048, 2048, 1024, "int8", "int8", batch=(8,), b_layout=repeated)
     assert program.workspace_size == 2048 * 1024
     assert program_for("sm_90", 8192, 4096, 1024, "bin", "bin").workspace_size == 4 * (8192 + 4096)
+
+
+def test_a_stack_that_tma_cannot_index_is_refused():
+    program = program_for("sm_90", 256, 256, 256, "int8", "int8", batch=(2, 2))
+    geometry = dense_geometry(program.kernel.task.descriptor)
+    spread = geometry.a._replace(strides=(2**36, 2**16 + 16, *geometry.a.strides[2:]))
+    with pytest.raises(ag.Unsupported, match="more steps than TMA counts"):
+        program.launches(geometry._replace(a=spread))
 
 
 def test_a_workspace_limit_rules_out_split_k():

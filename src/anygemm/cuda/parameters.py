@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from anygemm.contract.scaling import Scales, Scaling
 from anygemm.cuda.runtime.launch import Address, Field, Scalar, TensorMap
+from anygemm.errors import Unsupported
 from anygemm.formats.storage import Storage, round_up
 
 
@@ -120,6 +121,11 @@ def tensor_map(matrix: Placed, box: tuple[int, int], splits: int = 1, split_stri
     row_stride = row_stride or round_up(matrix.row_bytes, 16)
     step = math.gcd(split_stride, *batch_strides) or row_stride * rows
     matrices = (reach + (splits - 1) * split_stride) // step + 1
+    if matrices > 2**31:
+        raise Unsupported(
+            f"a stack of matrices spans {reach:,} bytes in steps of {step:,}, which is more steps than TMA counts; "
+            "make it contiguous, or pass Preference(pipeline='mma_sync')"
+        )
     return TensorMap(matrix.address, (matrix.row_bytes, rows, matrices), (row_stride, step), box)
 
 

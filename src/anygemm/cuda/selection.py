@@ -7,7 +7,7 @@ from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.preference import Pipeline, Preference
 from anygemm.cuda.instructions import Unit
 from anygemm.cuda.pipelines import mma_sync, skinny, skinny_weights, weight_only, wgmma
-from anygemm.cuda.pipelines.kernel import Kernel
+from anygemm.cuda.pipelines.kernel import MOST_ROWS, Kernel
 from anygemm.cuda.program import CudaProgram
 from anygemm.cuda.routes import Route, find_route
 from anygemm.cuda.scaling import applies_at_promotion, scale_splits
@@ -22,13 +22,12 @@ _PIPELINES: dict[Pipeline, tuple[Container[Unit], Sequence[Callable[[Task], Iter
     "skinny": (skinny.UNITS, [skinny.candidates, skinny_weights.candidates]),
     "weight_only": (weight_only.UNITS, [weight_only.candidates]),
 }
-_MOST_ROWS = 2**31 - 2**16  # Kernels count rows in 32 bits, and run a tile past the edge.
 
 
 def select(descriptor: GemmDescriptor, target: Target, preference: Preference) -> CudaProgram:
     """The fastest program that the preference allows, by the cost model."""
-    if max(descriptor.m, descriptor.n) > _MOST_ROWS:
-        raise Unsupported(f"M and N are {descriptor.m:,} and {descriptor.n:,}; on a GPU each stops at {_MOST_ROWS:,}")
+    if max(descriptor.m, descriptor.n) > MOST_ROWS:
+        raise Unsupported(f"M and N are {descriptor.m:,} and {descriptor.n:,}; on a GPU each stops at {MOST_ROWS:,}")
     kernels = sorted(candidates(descriptor, target, preference), key=Kernel.cycles)
     limit, smallest = preference.max_workspace_bytes, None
     for program in map(CudaProgram, kernels):

@@ -79,14 +79,11 @@ struct Words { u32 each[STATE_WORDS]; };
 // ABREAST lines take turns across the lanes. The members of a team that share a plane scan one segment of its tile.
 constexpr int MEMBERS = smaller(TEAM, 32 / ABREAST), SEGMENTS = TEAM / MEMBERS, LINES = THREADS / TEAM;
 
-template <class Shuffle> INLINE State exchange(State state, Shuffle shuffle) {
+INLINE State from_below(State state, int lanes) {
   Words words = bit_cast<Words>(state);
-  UNROLL for (u32& word : words.each) word = shuffle(word);
+  UNROLL for (u32& word : words.each) word = __shfl_up_sync(~0u, word, lanes);
   return bit_cast<State>(words);
 }
-
-INLINE State from_lane(State state, int lane) { return exchange(state, [=](u32 word) { return __shfl_sync(~0u, word, lane); }); }
-INLINE State from_below(State state, int lanes) { return exchange(state, [=](u32 word) { return __shfl_up_sync(~0u, word, lanes); }); }
 
 // Inclusive, over COUNT lanes that are STEP apart.
 template <int COUNT, int STEP> INLINE State scan_lanes(State state, int rank) {

@@ -20,6 +20,7 @@ Axis = Literal["M", "N", "K"]
 
 STEP_BYTES = 128  # Of K, in one stage.
 STRIP_ROWS = 16
+MOST_ROWS = 2**31 - 2**16  # Kernels count rows in 32 bits, and run a tile past the edge.
 LOAD_PLANES = 4  # After the threshold of `load_only_last`.
 
 _CACHE_BYTES = 32 * 2**20  # What Hopper's L2 can be counted on to keep.

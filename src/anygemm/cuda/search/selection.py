@@ -10,7 +10,7 @@ from anygemm.contract.preference import Pipeline, Preference
 from anygemm.contract.search import SearchDescriptor
 from anygemm.cuda.parameters import ceil_div
 from anygemm.cuda.pipelines import mma_sync, wgmma
-from anygemm.cuda.pipelines.kernel import STEP_BYTES, STRIP_ROWS, Roles, TiledKernel
+from anygemm.cuda.pipelines.kernel import MOST_ROWS, STEP_BYTES, STRIP_ROWS, Roles, TiledKernel
 from anygemm.cuda.routes import find_route
 from anygemm.cuda.scaling import scale_splits
 from anygemm.cuda.search.program import CudaSearchProgram, scan_rows
@@ -19,7 +19,6 @@ from anygemm.cuda.task import Task
 from anygemm.errors import Unsupported
 
 _PIPELINES = {"wgmma": wgmma, "mma_sync": mma_sync}
-_MOST_ROWS = 2**31 - 2**16  # Kernels count rows in 32 bits, and run a tile past the edge.
 _MOST_BITS = {"hamming": 2**30 - 1, "tanimoto": 2**24 - 1}  # See `search_metrics.cuh`.
 # A block's tile and one plane's rectangle of it, the fastest first.
 _MMA_SYNC_TILES = ((128, 128, 32, 128), (64, 128, 32, 64), (64, 64, 16, 64), (16, 128, 16, 32))
@@ -30,8 +29,8 @@ def select(descriptor: SearchDescriptor, target: Target, preference: Preference)
     """The program for a search, or `Unsupported` where it cannot be fused."""
     descriptor.check_fusable()
     m, n, k = descriptor.product.m, descriptor.product.n, descriptor.product.k
-    if max(m, n) > _MOST_ROWS:
-        raise Unsupported(f"there are {m:,} queries and {n:,} rows; on a GPU each stops at {_MOST_ROWS:,}")
+    if max(m, n) > MOST_ROWS:
+        raise Unsupported(f"there are {m:,} queries and {n:,} rows; on a GPU each stops at {MOST_ROWS:,}")
     if k > _MOST_BITS.get(descriptor.metric, k):
         raise Unsupported(f"rows have {k:,} bits; fused {descriptor.metric} stops at {_MOST_BITS[descriptor.metric]:,}")
     if preference.pipeline not in (None, *_PIPELINES):
