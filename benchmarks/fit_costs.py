@@ -36,7 +36,12 @@ FORMATS = {
     ("int8", "int8", "int32", None): 1,
     ("bfloat16", "int4", "bfloat16", "bfloat16"): 3,
     ("bfloat16", "int4", "bfloat16", "float32"): 2,
+    ("bfloat16", "e2m1", "bfloat16", "e8m0"): 1,
+    ("bfloat16", "e2m1", "bfloat16", "e4m3"): 1,
+    ("bfloat16", "e4m3", "bfloat16", "e8m0"): 1,
+    ("bfloat16", "int8", "bfloat16", None): 1,
 }
+BLOCKS = {"e8m0": 32, "e4m3": 16}  # By the format of the scales; any other has blocks of 128.
 POOL_BYTES = 2**29  # Of each format. Calls take their operands in turn from it, so that none is in L2.
 Timings = list[tuple[Kernel, float]]
 
@@ -52,9 +57,14 @@ class Shape(NamedTuple):
     out: str
     scale: str | None
 
+    @property
+    def block(self) -> int:
+        """The elements of K that share a scale."""
+        return BLOCKS.get(self.scale or "", 128)
+
     def kernels(self, target: Target) -> list[Kernel]:
         """Its candidates, the best by the present constants first."""
-        scaling = ag.Scaling(block=(128, 1), scale_format=self.scale) if self.scale else None
+        scaling = ag.Scaling(block=(self.block, 1), scale_format=self.scale) if self.scale else None
         descriptor = ag.GemmDescriptor(*self[:5], b_layout="column", out_format=self.out, b_scaling=scaling)
         return sorted(selection.candidates(descriptor, target, ag.Preference()), key=Kernel.cycles)
 
@@ -65,7 +75,7 @@ class Shape(NamedTuple):
             return Storage.dense(ag.Format(name), shape)
 
         a, b, out = dense(self.a, self.m, self.k), dense(self.b, self.n, self.k), dense(self.out, self.m, self.n)
-        scale = dense(self.scale, self.n, self.k // 128).mT if self.scale else None
+        scale = dense(self.scale, self.n, self.k // self.block).mT if self.scale else None
         return Geometry(a, b.mT, out, None, None, None), (Scales(), Scales(scale))
 
 
@@ -116,7 +126,8 @@ def measure(path: Path, seed: int, count: int) -> None:
 
     dtypes = {"bfloat16": torch.bfloat16, "e4m3": torch.float8_e4m3fn, "float32": torch.float32}
     pools = {name: torch.randn(POOL_BYTES // each.itemsize, device="cuda").to(each) for name, each in dtypes.items()}
-    pools["int8"] = pools["int4"] = torch.randint(256, (POOL_BYTES,), dtype=torch.uint8, device="cuda")
+    random_bytes = partial(torch.randint, size=(POOL_BYTES,), dtype=torch.uint8, device="cuda")
+    pools |= dict.fromkeys(("int8", "int4", "e2m1"), random_bytes(0, 256)) | {"e8m0": random_bytes(120, 127)}
     out, workspace = torch.empty((2, 2**30), dtype=torch.uint8, device="cuda")
     stream, offset = torch.cuda.Stream(), 0
 
@@ -144,7 +155,7 @@ def measure(path: Path, seed: int, count: int) -> None:
             graph.capture_begin()
             for _ in range(calls):
                 pointers = (take(a, m * k), take(b, n * k), out.data_ptr(), 0, 0, 0, workspace.data_ptr(), 0, 0, 0, 0)
-                run((*pointers, take(scale, n * k // 128), 0, 0, 0), 1.0, 1.0, stream.cuda_stream)
+                run((*pointers, take(scale, n * k // shape.block), 0, 0, 0), 1.0, 1.0, stream.cuda_stream)
             graph.capture_end()
             times = []
             for _ in range(3):

@@ -6,6 +6,7 @@ python tests/leaks.py --device cuda --calls 1000000
 import argparse
 import functools
 import gc
+import importlib
 import itertools
 import resource
 import sys
@@ -80,6 +81,9 @@ def main():
     options = parser.parse_args()
     if options.cache_size:
         shrink_caches(options.cache_size)
+    if options.device == "cuda":  # A first compilation would import these, perhaps late, and look like growth.
+        importlib.import_module("cuda.bindings.nvrtc")
+        importlib.import_module("concurrent.futures.thread")
 
     rng, kinds, numbers = np.random.default_rng(0), itertools.cycle(kinds_of_call(options.device)), itertools.count()
     usages = []

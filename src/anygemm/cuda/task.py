@@ -51,6 +51,17 @@ class Operand:
         return self.is_k_major and decodes_in_pairs(self.widening.source, self.widening.scaling, self.widening.math)
 
     @functools.cached_property
+    def pair_instructions(self) -> int:
+        """About how many instructions `weights.cuh` spends on the values of two codes."""
+        source = self.widening.source
+        return 3 if source.is_integer else 5 if source.bits == 4 else 8
+
+    @functools.cached_property
+    def blocks_per_element(self) -> float:
+        """How often its scale changes along K."""
+        return max(1 / self.scales.block.block[1], 0) if self.scales.block else 0
+
+    @functools.cached_property
     def row_bytes(self) -> int:
         """Of one row as it is given, without padding."""
         return ceil_div(self.k * self.widening.source.bits, 8)

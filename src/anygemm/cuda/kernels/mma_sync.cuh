@@ -12,7 +12,9 @@ INLINE void store_strips(const Sums& sums, const Problem& problem, const Tile& t
     const RowTerms rows[2] = {epilogue.row_terms(row + lane_index() / 4), epilogue.row_terms(row + lane_index() / 4 + 8)};
     if (row >= tile.row_end) break;
     UNROLL for (int offset = 0; offset < PLANE_N; offset += SLAB_COLUMNS) {
-      fill_slab(slab, sums[strip], offset, epilogue, row, rows, columns);
+      SlabValues values;
+      values.finish(sums[strip], offset, epilogue, row, rows, columns);
+      values.fill(slab);
       __syncwarp();
       drain_slab(slab, problem, tile, start, row, column + offset);
       __syncwarp();

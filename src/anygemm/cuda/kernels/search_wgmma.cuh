@@ -40,7 +40,7 @@ INLINE void compute(const Parameters& parameters, int index) {
       const auto gates = scanner.gates(queries, row, tile.column);
       look_ahead();
       return gates;
-    });
+    }, [] {});
     if (row < tile.row_end) scanner.scan(sums, gates, row, tile.column);
   }
 }

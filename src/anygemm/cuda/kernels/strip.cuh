@@ -29,25 +29,37 @@ template <int WIDTH> class PlaneColumns {
   }
 };
 
-// Encodes the columns from `offset` on that fill one slab.
-template <int WIDTH, class Sum>
-INLINE void fill_slab(char* slab, const Sum (&sums)[WIDTH / 2], int offset, const Epilogue& epilogue, int first_row,
-                      const RowTerms (&rows)[2], const PlaneColumns<WIDTH>& columns) {
-  const int g = lane_index() / 4, within = lane_index() % 4 * 2;
-  UNROLL for (int eight = offset; eight < offset + SLAB_COLUMNS; eight += 8) {
-    const ColumnTerms left = columns.at(eight, within), right = columns.at(eight, within + 1);
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const int row = first_row + g + 8 * half, column = columns.first + eight + within, i = eight / 2 + 2 * half;
-      Run<OutFormat, 2> pair = {};
-      pair.encode_pair(0, epilogue.apply(sums[i], row, column, rows[half], left),
-                       epilogue.apply(sums[i + 1], row, column + 1, rows[half], right));
-      constexpr int UNIT = smaller(2 * OutFormat::bytes, 16);
-      const u32 place = (g + 8 * half) * SLAB_ROW_BYTES + (eight - offset + within) * OutFormat::bytes;
-      UNROLL for (int byte = 0; byte < 2 * OutFormat::bytes; byte += UNIT)
-        *reinterpret_cast<Unit<UNIT>*>(slab + swizzle<SLAB_ROW_BYTES>(place + byte)) = pair.template unit<UNIT>(byte);
+// A lane's part of one slab, finished and encoded.
+class SlabValues {
+  Run<OutFormat, 2> pairs[SLAB_COLUMNS / 8][2];
+
+ public:
+  // Takes the columns from `offset` on.
+  template <int WIDTH, class Sum>
+  INLINE void finish(const Sum (&sums)[WIDTH / 2], int offset, const Epilogue& epilogue, int first_row, const RowTerms (&rows)[2],
+                     const PlaneColumns<WIDTH>& columns) {
+    const int g = lane_index() / 4, within = lane_index() % 4 * 2;
+    UNROLL for (int eight = offset; eight < offset + SLAB_COLUMNS; eight += 8) {
+      const ColumnTerms left = columns.at(eight, within), right = columns.at(eight, within + 1);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const int row = first_row + g + 8 * half, column = columns.first + eight + within, i = eight / 2 + 2 * half;
+        auto& pair = pairs[(eight - offset) / 8][half] = {};
+        pair.encode_pair(0, epilogue.apply(sums[i], row, column, rows[half], left),
+                         epilogue.apply(sums[i + 1], row, column + 1, rows[half], right));
+      }
     }
   }
-}
+
+  INLINE void fill(char* slab) const {
+    constexpr int UNIT = smaller(2 * OutFormat::bytes, 16);
+    UNROLL for (int eight = 0; eight < SLAB_COLUMNS; eight += 8)
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const u32 place = (lane_index() / 4 + 8 * half) * SLAB_ROW_BYTES + (eight + lane_index() % 4 * 2) * OutFormat::bytes;
+        UNROLL for (int byte = 0; byte < 2 * OutFormat::bytes; byte += UNIT)
+          *reinterpret_cast<Unit<UNIT>*>(slab + swizzle<SLAB_ROW_BYTES>(place + byte)) = pairs[eight / 8][half].unit<UNIT>(byte);
+      }
+  }
+};
 
 // Copies a slab out with plain stores, which take any strides and stop at any row.
 INLINE void drain_slab(const char* slab, const Problem& problem, const Tile& tile, char* start, int row, int column) {

@@ -131,8 +131,9 @@ template <class Order = Schedule> class Consumer {
 
   INLINE ~Consumer() { releasing.await_sharers(); }
 
-  // `meanwhile` runs while the last MMAs do.
-  template <int COUNT, class Work> INLINE auto multiply(Sum (&sums)[COUNT], const Tile& tile, Work meanwhile) {
+  // `meanwhile` runs while the last MMAs do, and `each_step` while any step's do, unless the sums are promoted.
+  template <int COUNT, class Work, class StepWork>
+  INLINE auto multiply(Sum (&sums)[COUNT], const Tile& tile, Work meanwhile, StepWork each_step) {
     const int steps = tile.steps;
     if constexpr (PROMOTES) {
       // The fp8 unit keeps about 14 bits, so each step is summed apart. The other warpgroup's MMAs hide the additions.
@@ -157,6 +158,7 @@ template <class Order = Schedule> class Consumer {
         start_mmas(sums, 0, step > 0);
         await_mmas<1>();
         if (step > 0) release();
+        each_step();
       }
       const auto result = meanwhile();
       await_mmas<0>();

@@ -136,21 +136,18 @@ class SkinnyKernel(ThinKernel):
         blocks_per_sm = ceil_div(self.blocks, self.task.target.multiprocessors)
         has_tail = self.task.descriptor.k % self.step_elements != 0
         waves = ceil_div(blocks_per_sm * self.planes, PLANES_PER_SM)
-        waiting = waves * (
-            ceil_div(self.split_steps, self.planes) * cost.latency
-            + cost.plane_block * self.planes
-            + cost.tail * self.rounds * has_tail
-        )
+        turns = ceil_div(self.split_steps, self.planes)
+        waiting = waves * (turns * cost.latency + cost.tail * self.rounds * has_tail)
         wide, thin = self.step_bytes
         thin_loads = thin * self.sides[1].rows / self.tile_thin * cost.thin_share  # Many come from L1.
         loading = blocks_per_sm * self.split_steps * (wide + thin_loads) * cost.byte
         # Widening takes about four instructions an element, on 64 lanes.
-        widening = sum(
+        widened_rows = sum(
             rows
             for rows, side in zip((self.tile_wide, self.tile_thin), self.sides, strict=True)
             if self.reads(side) and not side.widening.keeps_bits
         )
-        widening *= blocks_per_sm * self.split_steps * self.step_elements // 16
+        widening = widened_rows * blocks_per_sm * self.split_steps * self.step_elements / 16
         loading *= 1 + cost.unaligned * (self.lines_per_row(self.sides[0]) - 1)
         return overlapped(waiting, max(loading, widening), cost.overlap)
 

@@ -68,7 +68,8 @@ class SkinnyWeightsKernel(ThinKernel):
     def busy_cycles(self) -> float:
         (wide, thin), cost = self.sides, costs.SkinnyWeights
         turns, elements = ceil_div(self.split_steps, self.teams), self.split_steps * self.step_elements
-        per_element = cost.decode + cost.thin_row * self.tile_thin
+        per_element = cost.instruction * wide.pair_instructions + cost.thin_row * self.tile_thin
+        per_element += cost.scales * wide.blocks_per_element
         decoding = turns * self.step_elements * per_element * ceil_div(self.row_planes * self.teams, 4)
         streaming = self.tile_wide * elements * wide.widening.source.bits / 8 * cost.byte
         staging = thin.rows * elements * cost.activation  # Every SM wants the same activations at once.

@@ -119,12 +119,11 @@ class WeightOnlyKernel(Kernel):
 
     def _element_cycles(self) -> float:
         """The time of one element of K."""
-        d, cost, scaling = self.task.descriptor, costs.WeightOnly, self.task.operands[1].scales.block
-        decode = cost.decode + cost.step / self.step_elements
-        if self.scales_sums:
-            decode -= cost.scaled_sums
-        elif scaling and scaling.scale_format and scaling.scale_format.precision > self.task.route.b.math.precision:
-            decode += cost.wide_scale
+        d, cost, b = self.task.descriptor, costs.WeightOnly, self.task.operands[1]
+        scale = b.scales.block and b.scales.block.scale_format
+        multiplications = 0 if not scale or self.scales_sums else 1 + (scale.precision > b.widening.math.precision)
+        decode = cost.instruction * (b.pair_instructions + multiplications) + cost.block * b.blocks_per_element
+        decode += cost.step / self.step_elements
         multiply = cost.mma * mma_cycles(self.tile_m, reads_both=False) / 16
         together = self.tile_n // 64 * overlapped(multiply, decode, cost.decode_overlap)
         alone = cost.alone * decode / self.teams

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from anygemm.contract.planes import PlaneFlowPartition
+from anygemm.contract.planes import InputLoadFlow, PlaneFlowPartition
 from anygemm.cuda import costs
 from anygemm.cuda.constants import Constants, config_header
 from anygemm.cuda.instructions import Unit
@@ -64,13 +64,26 @@ class WgmmaKernel(TiledKernel):
         return REGISTER_TRADES.get(self.compute_planes, (0, 0)) if self.roles.load_planes == LOAD_PLANES else (0, 0)
 
     @property
-    def fits_registers(self) -> bool:
-        """Whether the sums leave room for addresses and the epilogue."""
-        at_launch = registers_per_thread(self.planes)
+    def spare_registers(self) -> int:
+        """What the sums, addresses and the epilogue leave."""
         sums = (self.tile_n + self.mma_n * self.task.promotes) // 2
+        return (self.register_trade[1] or registers_per_thread(self.planes)) - sums - 40
+
+    @property
+    def fits_registers(self) -> bool:
+        """Whether ptxas can compile it without spills."""
         # ptxas holds each single instruction to the registers at launch, whatever the trade.
-        fits_instruction = self.mma_n // 2 + 26 <= at_launch
-        return sums + 40 <= (self.register_trade[1] or at_launch) and fits_instruction and self.planes <= 32
+        fits_instruction = self.mma_n // 2 + 26 <= registers_per_thread(self.planes)
+        return self.spare_registers >= 0 and fits_instruction and self.planes <= 32
+
+    def _kept_slabs(self, slabs: int) -> int:
+        """How many of a strip's slabs can wait in registers, beyond the `slabs` that shared memory takes."""
+        d, row_bytes = self.task.descriptor, self.slab_row_bytes(self.tile_n)
+        is_plain = self.roles.flows == (InputLoadFlow.LOAD_ONLY,) * 2 and not (d.grouped or self.task.promotes)
+        if not is_plain or self.stored_format.bits not in (16, 32):
+            return 0
+        in_strip = self.tile_n * self.stored_format.bits // 8 // row_bytes
+        return max(min(in_strip - slabs, self.spare_registers // (row_bytes // 8)), 0)
 
     def reads(self, operand: Operand) -> bool:
         return self.task.is_native(operand) or _transposes(operand)
@@ -78,8 +91,7 @@ class WgmmaKernel(TiledKernel):
     def _multiply_cycles(self, warpgroups: int) -> float:
         """Of one step. A warpgroup that promotes alone leaves the tensor cores idle while it adds."""
         cost = costs.Wgmma
-        instruction = mma_cycles(self.mma_n) + cost.narrow * max(128 - self.mma_n, 0) / 32
-        own = self.tile_n // self.mma_n * STEP_BYTES // 32 * instruction
+        own = self.tile_n // self.mma_n * STEP_BYTES // 32 * mma_cycles(self.mma_n)
         if self.task.promotes:
             return max(warpgroups * own * cost.promoted_mma, own + cost.promotion + cost.promoted_column * self.tile_n)
         return max(warpgroups * own * cost.mma, cost.step)
@@ -142,6 +154,7 @@ class WgmmaKernel(TiledKernel):
             "B_TRANSPOSED": b_transposed,
             "STORES_BY_TMA": out_map is not None,
             "SLABS": slabs,
+            "KEPT_SLABS": self._kept_slabs(slabs) if out_map else 0,
             "SLABS_OFFSET": slabs_offset,
             "BARRIERS_OFFSET": slabs_offset + slabs * slab_set,
         }
