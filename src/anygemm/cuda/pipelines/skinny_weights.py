@@ -68,12 +68,11 @@ class SkinnyWeightsKernel(ThinKernel):
     def busy_cycles(self) -> float:
         (wide, thin), cost = self.sides, costs.SkinnyWeights
         turns, elements = ceil_div(self.split_steps, self.teams), self.split_steps * self.step_elements
-        per_element = cost.instruction * wide.pair_instructions + cost.thin_row * self.tile_thin
-        per_element += cost.scales * wide.blocks_per_element
+        per_element = cost.instruction * wide.pair_instructions + cost.scales * wide.blocks_per_element
         decoding = turns * self.step_elements * per_element * ceil_div(self.row_planes * self.teams, 4)
         streaming = self.tile_wide * elements * wide.widening.source.bits / 8 * cost.byte
         staging = thin.rows * elements * cost.activation  # Every SM wants the same activations at once.
-        block = overlapped(max(decoding, streaming), turns * cost.latency, cost.overlap) + staging + cost.block
+        block = overlapped(decoding, max(streaming, turns * cost.latency) + staging, cost.overlap)
         return ceil_div(self.blocks, self.task.target.multiprocessors) * block
 
     @property
