@@ -11,15 +11,15 @@ class Memory:
     """What every kernel shares."""
 
     rate = 13.1  # Bytes a cycle, for each SM.
-    stored = 1.0  # The share of a result that goes past L2.
-    overlap = 3.7
-    aligned_64 = 1.29  # The cost of a row that starts on a multiple of 64 bytes, if one on 128 costs 1.
+    stored = 1.01  # The share of a result that goes past L2.
+    overlap = 3.62
+    aligned_64 = 1.27  # The cost of a row that starts on a multiple of 64 bytes, if one on 128 costs 1.
     aligned_32 = 1.44
-    aligned_16 = 2.32
+    aligned_16 = 2.33
     launch = 2350.0  # Of a pass before the main kernel.
-    finish = 1850.0  # The same, after it.
-    range = 170.0  # Of K, in that pass.
-    finished = 1.2  # Its bytes, against those from memory.
+    finish = 1900.0  # The same, after it.
+    range = 178.0  # Of K, in that pass.
+    finished = 1.18  # Its bytes, against those from memory.
 
 
 class Wgmma:
@@ -28,68 +28,69 @@ class Wgmma:
     mma = 0.983  # Against `mma_cycles`.
     promoted_mma = 1.03
     step = 268.0  # At least.
-    promotion = 130.0  # A warpgroup's wait for each step's sums.
-    promoted_column = 0.679
-    line = 1.16  # Asked of L2.
-    miss = 0.891  # Added to that, times the operand's share of the two.
+    promotion = 129.0  # A warpgroup's wait for each step's sums.
+    promoted_column = 0.674
+    line = 1.17  # Asked of L2.
+    miss = 0.887  # Added to that, times the operand's share of the two.
     row = 1.06  # Received.
-    shared_row = 0.596  # Added for one that a cluster shares.
-    load_overlap = 2.22
+    shared_row = 0.601  # Added for one that a cluster shares.
+    load_overlap = 2.24
     power = 0.125  # The share of the time of asking that always shows.
-    latency = 341.0  # Shared among the stages.
-    overlap = 7.35
-    byte = 0.0333  # Stored.
-    slab = 0.774  # Each row of one.
-    tile = 112.0
-    last_wave = 0.754
-    start = 3340.0
-    cluster = 261.0
+    latency = 336.0  # Shared among the stages.
+    overlap = 7.34
+    byte = 0.0323  # Stored.
+    slab = 0.777  # Each row of one.
+    tile = 125.0
+    last_wave = 0.76
+    start = 3310.0
+    cluster = 263.0
 
 
 class WeightOnly:
-    """`pipelines/weight_only.py`. The first seven are for one element of K."""
+    """`pipelines/weight_only.py`. The first eight are for one element of K."""
 
-    instruction = 0.435  # For a pair of weights, in each lane of a warpgroup.
-    mma = 0.967  # Against `mma_cycles`.
-    decode_overlap = 2.11
-    alone = 2.42  # A warpgroup's own time, against its decoding.
-    activation = 0.00833  # Loaded.
-    weight = 0.00301  # Each bit of one.
-    overlap = 2.17
-    block = 17.1  # Of scales.
-    step = 90.2
-    latency = 553.0  # Shared among the stages that no team is reading.
-    byte = 0.0727  # Stored.
-    sent = 0.0502  # A sum that goes to another block.
-    tile = 1160.0
-    last_wave = 0.806
-    start = 2870.0
-    cluster = 1520.0
+    instruction = 0.41  # For a pair of weights, in each lane of a warpgroup.
+    mma = 0.963  # Against `mma_cycles`.
+    decode_overlap = 2.04
+    alone = 1.55  # A warpgroup's own time, against its decoding.
+    team_overlap = 1.99
+    activation = 0.00939  # Loaded.
+    weight = 0.0028  # Each bit of one.
+    overlap = 3.44
+    block = 13.1  # Of scales.
+    step = 67.0
+    latency = 878.0  # Shared among the stages that no team is reading.
+    byte = 0.0816  # Stored.
+    sent = 0.041  # A sum that goes to another block.
+    tile = 392.0
+    last_wave = 0.824
+    start = 3530.0
+    cluster = 1540.0
 
 
 class Skinny:
     """`pipelines/skinny.py`."""
 
-    latency = 746.0  # One turn's trip to memory.
-    tail = 240.0  # Each round of a last turn that is not whole.
-    byte = 0.0271  # Loaded.
-    thin_share = 0.542  # Of the thin operand's bytes; the rest come from L1.
-    unaligned = 0.491  # Its share of what such rows cost TMA.
-    overlap = 1.25
-    start = 2350.0
-    plane = 24.0
+    latency = 758.0  # One turn's trip to memory.
+    tail = 237.0  # Each round of a last turn that is not whole.
+    byte = 0.0264  # Loaded.
+    thin_share = 0.64  # Of the thin operand's bytes; the rest come from L1.
+    widened = 0.062  # One element.
+    unaligned = 0.478  # Its share of what such rows cost TMA.
+    overlap = 1.3
+    start = 2380.0
+    plane = 31.1
 
 
 class SkinnyWeights:
     """`pipelines/skinny_weights.py`."""
 
-    instruction = 0.15  # For one element of K, in a plane's 16 rows.
-    scales = 15.0  # Of one block.
-    byte = 0.0453  # Of the weights.
-    activation = 0.148  # Staged.
-    latency = 652.0  # Of one turn.
-    overlap = 1.3
-    start = 4030.0
+    instruction = 0.227  # For one element of K, in a plane's 16 rows.
+    scales = 12.4  # Of one block.
+    byte = 0.0193  # Of the weights.
+    activation = 0.156  # Staged.
+    latency = 290.0  # Of one turn.
+    start = 4300.0
 
 
 class MmaSync:

@@ -141,13 +141,12 @@ class SkinnyKernel(ThinKernel):
         wide, thin = self.step_bytes
         thin_loads = thin * self.sides[1].rows / self.tile_thin * cost.thin_share  # Many come from L1.
         loading = blocks_per_sm * self.split_steps * (wide + thin_loads) * cost.byte
-        # Widening takes about four instructions an element, on 64 lanes.
         widened_rows = sum(
             rows
             for rows, side in zip((self.tile_wide, self.tile_thin), self.sides, strict=True)
             if self.reads(side) and not side.widening.keeps_bits
         )
-        widening = widened_rows * blocks_per_sm * self.split_steps * self.step_elements / 16
+        widening = widened_rows * blocks_per_sm * self.split_steps * self.step_elements * cost.widened
         loading *= 1 + cost.unaligned * (self.lines_per_row(self.sides[0]) - 1)
         return overlapped(waiting, max(loading, widening), cost.overlap)
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from anygemm.cuda import costs
 from anygemm.cuda.constants import Constants, config_header, format_type
 from anygemm.cuda.parameters import Problem, ceil_div
-from anygemm.cuda.pipelines.kernel import overlapped
 from anygemm.cuda.pipelines.skinny import PLANES_PER_SM, ThinKernel
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Launch
@@ -72,7 +71,7 @@ class SkinnyWeightsKernel(ThinKernel):
         decoding = turns * self.step_elements * per_element * ceil_div(self.row_planes * self.teams, 4)
         streaming = self.tile_wide * elements * wide.widening.source.bits / 8 * cost.byte
         staging = thin.rows * elements * cost.activation  # Every SM wants the same activations at once.
-        block = overlapped(decoding, max(streaming, turns * cost.latency) + staging, cost.overlap)
+        block = decoding + streaming + staging + turns * cost.latency
         return ceil_div(self.blocks, self.task.target.multiprocessors) * block
 
     @property

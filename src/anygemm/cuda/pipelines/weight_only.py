@@ -130,7 +130,7 @@ class WeightOnlyKernel(Kernel):
         activations = cost.activation * min(self.tile_m, d.m) / self.blocks_along("N")
         weights = cost.weight * min(self.tile_n, d.n) * self.task.route.b.source.bits
         waiting = cost.latency / (self.stages - self.teams) / self.step_elements
-        return overlapped(max(together, alone), activations + weights + waiting, cost.overlap)
+        return overlapped(overlapped(together, alone, cost.team_overlap), activations + weights + waiting, cost.overlap)
 
     def busy_cycles(self) -> float:
         d, cost, blocks = self.task.descriptor, costs.WeightOnly, self.blocks_along("K")
@@ -138,7 +138,8 @@ class WeightOnlyKernel(Kernel):
         tile = steps * self.step_elements * self._element_cycles() + cost.tile
         tile += cost.byte * rows * min(self.tile_n, d.n) * self.stored_format.bits / 8
         tile += cost.sent * rows * self.tile_n * (blocks - 1)
-        return self.waves(self.tiles, cost.last_wave) * tile
+        # Idle SMs leave more power and bandwidth to the others, which is no help where decoding is the limit.
+        return self.waves(self.tiles, cost.last_wave if self.tile_m > 32 else 1) * tile
 
     @property
     def start_cycles(self) -> float:
