@@ -66,7 +66,7 @@ class Shape(NamedTuple):
         """Its candidates, the best by the present constants first."""
         scaling = ag.Scaling(block=(self.block, 1), scale_format=self.scale) if self.scale else None
         descriptor = ag.GemmDescriptor(*self[:5], b_layout="column", out_format=self.out, b_scaling=scaling)
-        return sorted(selection.candidates(descriptor, target, ag.Preference()), key=Kernel.cycles)
+        return sorted(selection.candidates(descriptor, target, ag.Preference()), key=lambda kernel: kernel.cycles())
 
     def storages(self) -> tuple[Geometry, tuple[Scales, Scales]]:
         """Those of dense arrays."""

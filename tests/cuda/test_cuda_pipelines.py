@@ -103,9 +103,13 @@ def test_threads_with_no_context_of_their_own():
         np.testing.assert_array_equal(result, a.astype(np.int32) @ a.T.astype(np.int32))
 
 
-@pytest.mark.parametrize("rows", [1, 16])
+@pytest.mark.parametrize(
+    ("pipeline", "rows"), [("skinny", 1), ("skinny", 16), ("weight_only", 16), ("weight_only", 300)]
+)
 @pytest.mark.parametrize("exponents", [(-120, 1), (-2, 3), (1, 120)])
-def test_mxfp4_scales_on_both_sides_of_the_one_that_folds_into_the_bias(cupy, rows, exponents):
+def test_mxfp4_scales_on_both_sides_of_the_one_that_folds_into_the_bias(cupy, pipeline, rows, exponents):
+    preference = Preference(pipeline=pipeline)
+    skip_unless_runnable(preference)
     rng = np.random.default_rng(0)
     codes = rng.integers(0, 256, (200, 1024), np.uint8)
     scales = (rng.integers(*exponents, (200, 64), endpoint=True) + 127).astype(np.uint8)
@@ -116,5 +120,5 @@ def test_mxfp4_scales_on_both_sides_of_the_one_that_folds_into_the_bias(cupy, ro
     # Each row of a picks one column of the weights, so that no sum is rounded.
     columns = rng.choice(2048, rows, replace=False)
     a = ag.cast(cupy.asarray(np.eye(2048, dtype=np.float32)[columns]), "bfloat16")
-    result = ag.matmul(a, weights[1].T, out_format="float32", preference=Preference(pipeline="skinny"))
+    result = ag.matmul(a, weights[1].T, out_format="float32", preference=preference)
     np.testing.assert_array_equal(result.get(), ag.dequantize(weights[0])[:, columns].T)

@@ -28,7 +28,7 @@ def select(descriptor: GemmDescriptor, target: Target, preference: Preference) -
     """The fastest program that the preference allows, by the cost model."""
     if max(descriptor.m, descriptor.n) > MOST_ROWS:
         raise Unsupported(f"M and N are {descriptor.m:,} and {descriptor.n:,}; on a GPU each stops at {MOST_ROWS:,}")
-    kernels = sorted(candidates(descriptor, target, preference), key=Kernel.cycles)
+    kernels = sorted(candidates(descriptor, target, preference), key=lambda kernel: kernel.cycles())
     limit, smallest = preference.max_workspace_bytes, None
     for program in map(CudaProgram, kernels):
         if limit is None or program.workspace_size <= limit:

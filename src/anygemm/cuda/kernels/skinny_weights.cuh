@@ -26,9 +26,7 @@ constexpr int BLOCK = WideScaling::block_columns == WHOLE_AXIS ? STEP : WideScal
 constexpr bool SCALES_SUMS = WideScaling::has_scale && BLOCK % (4 * CHUNK) == 0;
 constexpr int CHUNK_SCALES = ceil_div(CHUNK, BLOCK);
 
-// An MXFP4 scale of at most 2, as nearly all are, can also correct the bias of the codes: one multiplication, not two.
-constexpr bool MAY_FOLD_BIAS = is_fp4_to_bfloat<WideFormat, MathFormat> && !SCALES_SUMS &&
-                               WideScaling::Scale::family == Family::FLOAT && WideScaling::Scale::mantissa_bits == 0;
+constexpr bool MAY_FOLD_BIAS = is_mxfp4_to_bfloat<WideFormat, WideScaling, MathFormat> && !SCALES_SUMS;
 
 // ---- The activations
 
@@ -104,7 +102,7 @@ struct Step {
     UNROLL for (const auto& round : scales)
       UNROLL for (const auto& row : round)
         UNROLL for (const auto& block : row) largest = larger<u32>(largest, block.scale);
-    return __all_sync(~0u, largest <= 128);
+    return __all_sync(~0u, largest <= LARGEST_FOLDED_CODE);
   }
 };
 
@@ -161,7 +159,7 @@ template <bool FOLDS_BIAS> INLINE void multiply(Sum (&sums)[THIN_EIGHTS][4], con
         UNROLL for (int p = 0; p < 4; ++p) {
           const u32 word = words[(4 * part + p) / PAIRS_PER_WORD], shift = p % PAIRS_PER_WORD * WideFormat::bits;
           if constexpr (FOLDS_BIAS) {
-            pairs[i][p] = multiply_pairs<MathFormat>(place_fp4(word, shift), (codes[i].scale + 126) * both_halves(1 << 7));
+            pairs[i][p] = multiply_pairs<MathFormat>(place_fp4(word, shift), folded_scales(codes[i].scale));
           } else {
             const u32 pair = decode_pair<WideFormat, MathFormat>(word, shift);
             pairs[i][p] = SCALES_SUMS ? scale.centre(pair) : scale.apply(pair);

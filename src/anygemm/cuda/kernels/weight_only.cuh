@@ -48,8 +48,6 @@ INLINE void load(const Parameters& parameters, bool is_leading_plane) {
 
 // ---- Multiplying
 
-using Fragments = u32[PART_SLICES][4];
-
 // A plane's sums. With SCALES_SUMS, the MMAs sum each two parts by themselves, and the scale applies to that.
 class Sums {
   Sum block[TILE_M / 2] = {};
@@ -104,6 +102,7 @@ INLINE void multiply_turn(Sums& sums, Fragments (&fragments)[2], const Bytes& by
               decode_lane_pair(bytes, scale[i], codes.chunks[i][s / SLICES_PER_CHUNK], s % SLICES_PER_CHUNK * 2 + eight);
       }
     if (part + 1 < PARTS) codes.read(reading, tile_row, part + 1);
+    scales.apply_excess(fragments[part % 2], turn, part);
     sums.multiply(fragments[part % 2], reading.address(), part, scale);
     if (part == 0 && turn > 0) releasing.release(TEAMS);
     // This returns at once. Without a branch between the parts, ptxas serialises their MMAs.

@@ -12,7 +12,10 @@ constexpr int WEIGHT_ROW_BYTES = STEP_ELEMENTS * WeightFormat::bits / 8;
 constexpr int PARTS = STEP_ELEMENTS / 16 / PART_SLICES;
 static_assert(PARTS % 2 == 0);
 
-using Scale = Choose<SCALES_SUMS, SumScale<BBlockScaling, MathFormat>, PairScale<BBlockScaling, MathFormat>>;
+constexpr bool FOLDS_BIAS = is_mxfp4_to_bfloat<WeightFormat, BBlockScaling, MathFormat> && !SCALES_SUMS;
+using WeightScale = Choose<FOLDS_BIAS, BiasedScale<BBlockScaling, MathFormat>, PairScale<BBlockScaling, MathFormat>>;
+using Scale = Choose<SCALES_SUMS, SumScale<BBlockScaling, MathFormat>, WeightScale>;
+using Fragments = u32[PART_SLICES][4];
 using Bytes = ByteDecoder<WeightFormat, MathFormat>;
 
 // The scales of a lane's two weight rows. The four lanes that have those rows each fetch a different block's,
@@ -27,6 +30,7 @@ class TurnScales {
   Scale::Reader::Row rows[2];
   Scale::Reader::Codes coming[2][OWN];
   Scale own[2][OWN];
+  bool has_excess;  // Of a `BiasedScale`, anywhere in the plane.
 
   INLINE void fetch() {
     UNROLL for (int j = 0; j < OWN; ++j)
@@ -49,6 +53,12 @@ class TurnScales {
 
   // Call it before each SPAN turns.
   INLINE void advance() {
+    if constexpr (FOLDS_BIAS) {
+      u32 largest = 0;
+      UNROLL for (const auto& row : coming)
+        UNROLL for (const auto& block : row) largest = larger<u32>(largest, block.scale);
+      has_excess = __any_sync(~0u, largest > LARGEST_FOLDED_CODE);
+    }
     UNROLL for (int i = 0; i < 2; ++i)
       UNROLL for (int j = 0; j < OWN; ++j) {
         own[i][j] = Scale::of(coming[i][j], Bytes::UNIT);
@@ -62,16 +72,31 @@ class TurnScales {
     const int block = 16 * slice / BLOCK;
     if (BBlockScaling::any && 16 * slice % BLOCK == 0) scale = own[row][block / 4].of_lane(turn % SPAN * COUNT + block % 4);
   }
+
+  // Call it for each part, once that is decoded.
+  template <class S = Scale> INLINE void apply_excess(Fragments& fragments, u32 turn, int part) const {
+    if constexpr (FOLDS_BIAS) {
+      if (!has_excess) return;
+      UNROLL for (int s = 0; s < PART_SLICES; ++s)
+        UNROLL for (int i = 0; i < 4; ++i) {
+          const int block = 16 * (part * PART_SLICES + s) / BLOCK;
+          const S& scale = own[i % 2][block / 4];
+          fragments[s][i] = multiply_pairs<MathFormat>(fragments[s][i], scale.excess_of_lane(turn % SPAN * COUNT + block % 4));
+        }
+    }
+  }
 };
 
 using Chunk = Run<WeightFormat, 128 / WeightFormat::bits>;
 constexpr int PART_CHUNKS = PART_SLICES * 2 * WeightFormat::bits / 16;
 
 // Lane 4g + t needs elements 2t and 2t + 1 of each 8. `eight` counts within the chunk.
-INLINE u32 decode_lane_pair(const Bytes& bytes, const Scale& scale, const Chunk& chunk, int eight) {
+template <class S> INLINE u32 decode_lane_pair(const Bytes& bytes, const S& scale, const Chunk& chunk, int eight) {
   const u32 t = lane_index() % 4, word = chunk.words[eight * WeightFormat::bits / 4];
   if constexpr (is_nibble_integer<WeightFormat>)
     return scale.multiply(bytes.decode(permute_bytes(word, 0, 0x101 * t), BBlockScaling::has_zero ? scale.zero : Bytes::TERMS));
+  else if constexpr (FOLDS_BIAS)
+    return scale.multiply(place_fp4(permute_bytes(word, word >> 4, 0x400 + 0x101 * t), 0));
   else if constexpr (WeightFormat::bits == 4)
     return scale.apply(decode_pair<WeightFormat, MathFormat>(permute_bytes(word, word >> 4, 0x400 + 0x101 * t)));
   else

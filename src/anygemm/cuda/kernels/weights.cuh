@@ -49,6 +49,12 @@ INLINE u32 place_fp4(u32 x, int shift) {
   return (x >> (shift - up) & 0x000F000F << up) * ((1 << 6 | 1 << 12) >> up) & 0x81C081C0;
 }
 
+// An MXFP4 scale of at most 2, as nearly all are, can also correct the bias of those: one multiplication, not two.
+template <class F, class S, class M>
+constexpr bool is_mxfp4_to_bfloat = is_fp4_to_bfloat<F, M> && S::Scale::family == Family::FLOAT && S::Scale::mantissa_bits == 0;
+constexpr u32 LARGEST_FOLDED_CODE = 128;
+INLINE u32 folded_scales(u32 code) { return (code + 126) * both_halves(1 << 7); }
+
 // The codes lie `shift` bits up in each half of `x`; its other bits may be anything.
 template <class F, class M> INLINE u32 decode_pair(u32 x, int shift = 0) {
   if constexpr (is_fp4_to_bfloat<F, M>) return multiply_pairs<M>(place_fp4(x, shift), powers_of_two<M>(126));
@@ -157,4 +163,25 @@ template <class S, class M> struct SumScale {
 
   INLINE u32 apply(u32 pair) const { return S::has_zero ? subtract_pairs<M>(pair, zero) : pair; }
   INLINE u32 multiply(u32 pair) const { return pair; }
+};
+
+// An MXFP4 scale for the values of `place_fp4`. What it has beyond 2 is its excess, which needs a second multiplication.
+template <class S, class M> struct BiasedScale {
+  using Reader = ScaleReader<S, float>;
+
+  u32 code, folded;
+  u32 zero;  // As the other scales have; floats have no zero point.
+
+  static INLINE BiasedScale of(typename Reader::Codes codes, float) {
+    return {codes.scale, folded_scales(smaller(codes.scale, LARGEST_FOLDED_CODE))};
+  }
+
+  INLINE BiasedScale of_lane(int lane) const { return {0, __shfl_sync(~0u, folded, lane, 4)}; }
+
+  INLINE u32 multiply(u32 pair) const { return multiply_pairs<M>(pair, folded); }
+
+  INLINE u32 excess_of_lane(int lane) const {
+    const float excess = decode<typename S::Scale>(larger(__shfl_sync(~0u, code, lane, 4), LARGEST_FOLDED_CODE)) / 2;
+    return encode_float_pair<M>(excess, excess);
+  }
 };

@@ -22,6 +22,7 @@ from anygemm.formats.table import Format
 UNITS: tuple[Unit, ...] = ("mma.sync",)
 MOST_ROWS = 16
 PLANES_PER_SM = 16
+_UNEVEN_MARGIN = 1.05
 _REGISTERS = 80  # Of 128; addresses and temporaries take the rest.
 _SHAPES = ((16, 4), (32, 2), (16, 2), (32, 1), (16, 1))  # Rows of the wide operand, and rounds.
 
@@ -149,6 +150,12 @@ class SkinnyKernel(ThinKernel):
         widening = widened_rows * blocks_per_sm * self.split_steps * self.step_elements * cost.widened
         loading *= 1 + cost.unaligned * (self.lines_per_row(self.sides[0]) - 1)
         return overlapped(waiting, max(loading, widening), cost.overlap)
+
+    def cycles(self) -> float:
+        # Where its blocks leave places empty, their spread over the SMs, and so the time, differs from run to run.
+        places = self.task.target.multiprocessors * PLANES_PER_SM // self.planes
+        is_uneven = self.planes < PLANES_PER_SM and -self.blocks % places > places // 10
+        return super().cycles() * (_UNEVEN_MARGIN if is_uneven else 1)
 
     @property
     def start_cycles(self) -> float:
