@@ -152,10 +152,11 @@ class SkinnyKernel(ThinKernel):
         return overlapped(waiting, max(loading, widening), cost.overlap)
 
     def cycles(self) -> float:
-        # Where its blocks leave places empty, their spread over the SMs, and so the time, differs from run to run.
-        places = self.task.target.multiprocessors * PLANES_PER_SM // self.planes
-        is_uneven = self.planes < PLANES_PER_SM and -self.blocks % places > places // 10
-        return super().cycles() * (_UNEVEN_MARGIN if is_uneven else 1)
+        # Unless the blocks are few or make one full wave, their spread over the SMs, and so the time, varies by run.
+        multiprocessors = self.task.target.multiprocessors
+        waves = self.blocks * self.planes / (multiprocessors * PLANES_PER_SM)
+        is_even = self.blocks <= multiprocessors or 0.9 <= waves <= 1
+        return super().cycles() * (1 if is_even else _UNEVEN_MARGIN)
 
     @property
     def start_cycles(self) -> float:
