@@ -17,7 +17,7 @@ _HEADLINES = {
     "bin 2048x16384x1024": "1-bit, 2048x16384x1024",
     "scaled bfloat16 x int4/128 1x14336x4096": "int4 weights, 1x14336x4096",
     "int8 8192x8192x8192": "int8, 8192³",
-    "int8 8192x8192x8192 against Triton": "int8, 8192³",
+    "int8 4096x4096x4096 against Triton": "int8, 4096³",
     "int8 2048x2048x2048 any peer": "int8, 2048³",
     "bfloat16 8192x8192x8192": "bfloat16, 8192³",
     "e4m3 8192x8192x8192": "e4m3, 8192³",
