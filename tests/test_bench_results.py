@@ -96,7 +96,7 @@ def test_a_merge_summarizes_old_and_new_shapes_together():
 
 
 def test_the_chart_includes_the_worst_loss_to_a_peer_but_not_to_a_yardstick():
-    cases = select_cases("cuda", ["float64", "tf32", "int8 8192x8192x8192 against"])
+    cases = select_cases("cuda", ["float64", "tf32", "int8 4096x4096x4096 against"])
     assert [bar.ratio for bar in bars_of(results_with(cases, [1.2, 0.7, 0.4]))] == [1.2, 0.4]
     assert [bar.ratio for bar in bars_of(results_with(cases, [1.2, 0.7, 0.4], peer="copy"))] == [1.2]
 
