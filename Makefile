@@ -69,8 +69,9 @@ installs:
 	PYTHON="$(PYTHON)" tests/installs/run
 
 # The stem names the extras. The install is editable, so only the native module can go out of date.
+# Little of what is installed is ever imported, so compiling all of it to bytecode would waste a minute.
 $(VENV)/.installed-%: pyproject.toml CMakeLists.txt $(NATIVE_SOURCES) | $(VENV)/bin/pip
-	$(RUN) -m pip install --quiet --editable ".[$(subst +,$(COMMA),$*)]"
+	$(RUN) -m pip install --quiet --no-compile --editable ".[$(subst +,$(COMMA),$*)]"
 	touch $@
 
 ifneq ($(VENV),)
