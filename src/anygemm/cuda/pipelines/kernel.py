@@ -93,6 +93,11 @@ class Kernel(abc.ABC):
         """The extent of a cluster."""
         return self.cluster if axis == self.cluster_axis else 1
 
+    def tiles_of(self, tile_m: int, tile_n: int) -> int:
+        """All blocks' shares of all tiles of all ranges of K; for groups, the most that there can be."""
+        rows, columns = tile_m * self.blocks_along("M"), tile_n * self.blocks_along("N")
+        return self.splits * count_tiles(self.task, rows, columns) * self.cluster
+
     def block_scaling(self, operand: Operand) -> Scaling | None:
         """The scales that it applies in its main loop: those that no conversion pass has."""
         return operand.scales.block if self.reads(operand) or not operand.widening.scaling else None
@@ -193,9 +198,8 @@ class TiledKernel(Kernel):
 
     @property
     def tiles(self) -> int:
-        """All tiles of all ranges of K; for groups, the most that there can be."""
-        rows, columns = self.tile_m * self.blocks_along("M"), self.tile_n * self.blocks_along("N")
-        return self.splits * count_tiles(self.task, rows, columns) * self.cluster
+        """See `tiles_of`."""
+        return self.tiles_of(self.tile_m, self.tile_n)
 
     def explain(self) -> list[str]:
         a_flow, b_flow = (flow.name for flow in self.roles.flows)

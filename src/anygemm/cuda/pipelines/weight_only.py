@@ -13,7 +13,6 @@ from anygemm.cuda.parameters import Problem, ceil_div, operand_maps
 from anygemm.cuda.pipelines.kernel import (
     LOAD_PLANES,
     Kernel,
-    count_tiles,
     overlapped,
     store_bytes,
     with_cache_hints,
@@ -95,8 +94,8 @@ class WeightOnlyKernel(Kernel):
 
     @property
     def tiles(self) -> int:
-        """All blocks' shares of all tiles of all ranges of K."""
-        return self.splits * count_tiles(self.task, self.tile_m, self.tile_n * self.blocks_along("N")) * self.cluster
+        """See `tiles_of`."""
+        return self.tiles_of(self.tile_m, self.tile_n)
 
     @property
     def name(self) -> str:
