@@ -106,6 +106,17 @@ def test_4_bit_weights_by_8_bit_activations(rng, device, pipeline, activations, 
         assert not any("convert" in each or "dequantize" in each for each in plan.sku.passes)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("steps", [1, 2, 5, 11])
+@pytest.mark.parametrize(("activations", "epilogue"), [("e4m3", ()), ("e4m3", ("gate", "silu")), ("int8", ("bias",))])
+def test_tall_tiles_whose_sums_are_scaled_in_two_shares(rng, activations, epilogue, steps):
+    options = {"a_scales": ScaleKind((1, -1)), "b_scales": ScaleKind((1, 128)), "epilogue": epilogue, **K_MAJOR}
+    options |= {"device": "cuda", "preference": preferring("weight_only")}
+    with steered("two_sms"):
+        plan = check_scaled_product(rng, activations, "int4", 760, 500, 128 * steps + pick(rng, [0, 32]), **options)
+    assert steps == 1 or plan.sku.kernel in ("weight_only 256x128", "weight_only 192x128")
+
+
 @on("skinny")
 @pytest.mark.parametrize(
     ("name", "parts"), [("int4", {}), ("uint3", {"zero": "uint8"}), ("nf4", {"offset": "float16"})]

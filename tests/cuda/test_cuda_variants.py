@@ -22,6 +22,7 @@ WEIGHTS = {
     "nvfp4": ("float16", "e2m1", ScaleKind((1, 16), "e4m3", global_scale="float32")),
     "int8": ("bfloat16", "int8", ScaleKind((1, 64))),
     "fp8 blocks": ("bfloat16", "e4m3", ScaleKind((128, 128))),
+    "fp8 activations": ("e4m3", "int4", ScaleKind((1, 128))),
     "rows": ("bfloat16", "int4", ScaleKind((1, -1))),
 }
 
@@ -69,7 +70,7 @@ def test_every_weight_only_tile(tile_m, name):
     k = 11 * 1024 + 40 if tile_m == 16 else 21 * 128 + 40
     problem = ScaledProblem(a, b, tile_m + 5, 267, k, b_scales=scales, preference=WEIGHT_ONLY, **ALIGNED)
     kernels, rng = variants(problem, check_scaled, tile_m), np.random.default_rng(tile_m + len(name))
-    for kernel in kernels if name == "int4" else [pick(rng, kernels), pick(rng, kernels)]:
+    for kernel in kernels if name in ("int4", "fp8 activations") else [pick(rng, kernels), pick(rng, kernels)]:
         with forced(kernel):
             check_scaled(rng, problem)
 

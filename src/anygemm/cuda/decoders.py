@@ -15,7 +15,7 @@ from anygemm.formats.scaling import has_modest_range
 from anygemm.formats.storage import round_up
 from anygemm.formats.table import Format
 
-Kind = Literal["INTEGERS", "NIBBLES", "SIGNS", "FLOATS", "FP4", "MXFP4", "NVFP4", "TABLE", "BYTES"]
+Kind = Literal["INTEGERS", "NIBBLES", "SIGNS", "FLOATS", "MXFP4", "NVFP4", "TABLE", "BYTES"]
 
 # About how many instructions go into the values of two codes.
 _PAIR_INSTRUCTIONS: dict[Kind, float] = {
@@ -23,13 +23,13 @@ _PAIR_INSTRUCTIONS: dict[Kind, float] = {
     "NIBBLES": 3,
     "SIGNS": 3,
     "FLOATS": 8,
-    "FP4": 5,
     "MXFP4": 5,
     "NVFP4": 4,
     "TABLE": 4,
     "BYTES": 2.5,
 }
 _FOLDING: dict[Format | None, Kind] = {Format.e8m0: "MXFP4", Format.e4m3: "NVFP4"}  # For e2m1, by its scales.
+_COPIED_AT_ONCE = (Format.e2m1, Format.e2m3)  # See `Floats::placed`.
 _BANK_ROW_BYTES = 128
 
 
@@ -78,8 +78,10 @@ class Decoder(NamedTuple):
     def pair_instructions(self, in_any_order: bool) -> float:
         """Without scaling. Where the order of K is fixed, an odd width takes some more to find its codes."""
         bits, count = self.widening.source.bits, _PAIR_INSTRUCTIONS[self.kind]
+        if self.kind == "FLOATS" and self.widening.math is Format.bfloat16 and self.widening.source in _COPIED_AT_ONCE:
+            count -= 3
         if self.kind == "TABLE":
-            return count + 3 * (bits > 4)
+            return count + 3 * (bits > 4) + 3 * (in_any_order and 4 < bits < 8)
         return count if in_any_order or bits in (4, 8) else count + (1 if bits < 4 else 2.5)
 
     @property
@@ -94,7 +96,7 @@ class Decoder(NamedTuple):
         return {
             **weight_constants(self.widening, self.scaling),
             "MathFormat": format_type(math_format),
-            "DECODING": f"Decoding::{'FP4' if self.kind in _FOLDING.values() and not may_fold else self.kind}",
+            "DECODING": f"Decoding::{'FLOATS' if self.kind in _FOLDING.values() and not may_fold else self.kind}",
             "ROUNDS_ZERO": self.rounds_zero,
             "LOWEST_CODE": float_literal(source.lowest if self.rounds_zero else 0),
             "LARGEST_CODE": float_literal(source.largest if self.rounds_zero else 0),
@@ -140,7 +142,7 @@ def _kind(widening: Widening, scaling: Scaling | None) -> Kind:
         return "NIBBLES" if source.bits == 4 else "INTEGERS"
     if source is not Format.e2m1 or widening.math is not Format.bfloat16:
         return "FLOATS"
-    return _FOLDING.get(scaling.scale_format, "FP4") if scaling and not is_affine(scaling) else "FP4"
+    return _FOLDING.get(scaling.scale_format, "FLOATS") if scaling and not is_affine(scaling) else "FLOATS"
 
 
 def _lowest(widening: Widening) -> float:

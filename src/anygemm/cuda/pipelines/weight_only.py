@@ -79,6 +79,16 @@ class WeightOnlyKernel(Kernel):
         return self.tile_m <= 32 and (self.decoder.block == WHOLE_AXIS or self.decoder.block >= 32 * self.part_slices)
 
     @property
+    def shares(self) -> int:
+        """In how many turns the tile's rows are multiplied. Those of one turn need a second set of sums."""
+        return 2 if self.scales_sums and self.tile_m > 128 else 1
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """Of a thread that loads, and of one that computes."""
+        return (24, 240) if self.shares > 1 and self.compute_planes == 8 else REGISTER_TRADES[self.compute_planes]
+
+    @property
     def stage_bytes(self) -> int:
         """The shared memory of one stage."""
         return self.tile_m * self.math_bytes * self.step_elements + self.tile_n * self.weight_row_bytes
@@ -98,9 +108,10 @@ class WeightOnlyKernel(Kernel):
     def fits(self) -> bool:
         """Whether the registers and the shared memory suffice, and the order of the sum may be its own."""
         gathered = self.gathers * self.teams * self.tile_m * (self.tile_n + 4) * 4
-        sums, others = (self.tile_m, 64) if self.scales_sums else (self.tile_m // 2, 80)
+        sums = self.tile_m // 2 + self.scales_sums * self.tile_m // 2 // self.shares
+        others = 48 if self.shares > 1 else 64 if self.scales_sums else 80
         return (
-            sums + others <= REGISTER_TRADES[self.compute_planes][1]
+            sums + others <= self.registers[1]
             and self.stages >= max(3, 2 * self.teams)
             and gathered <= self.stages * self.stage_bytes
             and self.weight_row_bytes in range(16, 129, 16)
@@ -119,7 +130,7 @@ class WeightOnlyKernel(Kernel):
 
     @property
     def instruction(self) -> str:
-        return f"wgmma.{wgmma_name(self.task.route, self.tile_m, swapped=True)}"
+        return f"wgmma.{wgmma_name(self.task.route, self.tile_m // self.shares, swapped=True)}"
 
     def reads(self, operand: Side) -> bool:
         return operand.name == "b" or self.task.is_native(operand)
@@ -178,6 +189,7 @@ class WeightOnlyKernel(Kernel):
             "STEP_BYTES": self.math_bytes * self.step_elements,
             "PART_SLICES": self.part_slices,
             "SCALES_SUMS": self.scales_sums,
+            "SHARES": self.shares,
             "STAGES": self.stages,
             "STAGE_BYTES": self.stage_bytes,
             "BARRIERS_OFFSET": self.stages * self.stage_bytes,
@@ -185,11 +197,11 @@ class WeightOnlyKernel(Kernel):
             "TEAMS": self.teams,
             "TEAM_PLANES": self.compute_planes // self.teams,
             "LOAD_PLANES": LOAD_PLANES,
-            "LOAD_REGISTERS": REGISTER_TRADES[self.compute_planes][0],
-            "COMPUTE_REGISTERS": REGISTER_TRADES[self.compute_planes][1],
+            "LOAD_REGISTERS": self.registers[0],
+            "COMPUTE_REGISTERS": self.registers[1],
             "STORE_BYTES": store_bytes(problem.out),
         }
-        config = config_header(constants, register_wgmma_wrapper(task.route, self.tile_m))
+        config = config_header(constants, register_wgmma_wrapper(task.route, self.tile_m // self.shares))
         tiles = self.tiles_of(problem.m, self.tile_m, self.tile_n)
         return Launch(
             KernelSource("weights/weight_only.cuh", config, task.target.architecture),

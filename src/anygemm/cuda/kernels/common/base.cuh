@@ -47,7 +47,8 @@ enum class Activation { NONE, RELU, GELU, SILU };
 enum class Partition { MAIN_FLOW_ONLY, LOAD_ONLY_FIRST, LOAD_ONLY_LAST };
 enum class Flow { MAIN_ONLY, LOAD_ONLY };
 enum class Axis { M, N, K };
-enum class Decoding { INTEGERS, NIBBLES, SIGNS, FLOATS, FP4, MXFP4, NVFP4, TABLE, BYTES };
+enum class Along { K, LINES, NEITHER };
+enum class Decoding { INTEGERS, NIBBLES, SIGNS, FLOATS, MXFP4, NVFP4, TABLE, BYTES };
 
 template <int BITS, Family FAMILY, int EXPONENT_BITS, int MANTISSA_BITS, Specials SPECIALS> struct Format {
   static constexpr int bits = BITS, exponent_bits = EXPONENT_BITS, mantissa_bits = MANTISSA_BITS;
@@ -62,6 +63,12 @@ template <class T, T... NUMBERS> __device__ const T numbers[] = {NUMBERS...};
 template <class T, T... NUMBERS> struct Numbers {
   static constexpr int count = sizeof...(NUMBERS);
   static INLINE T at(int i) { return numbers<T, NUMBERS...>[i]; }
+
+  // For an index that the compiler knows, at least once the loops are unrolled.
+  static INLINE constexpr T constant(int i) {
+    constexpr T all[] = {NUMBERS...};
+    return all[i];
+  }
 };
 
 // A code book, or any float that has no arithmetic in `codec.cuh`. Its lists are those of `formats/grid.py`.

@@ -31,6 +31,12 @@ template <class T> INLINE T from_lane(T value, int lane) {
 // Keeps a constant in a register. The compiler would rather spend an instruction on it at each use.
 INLINE u32 held(u32 constant) { return constant + __shfl_sync(~0u, lane_index(), 0); }
 
+// Keeps a pointer into global memory that a loop advances. The compiler would derive it afresh, under each branch that uses it.
+INLINE void pin_address(char*& pointer) {
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+}
+
 // Unlike __byte_perm, this does not mask the selector.
 INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   u32 result;
@@ -44,14 +50,14 @@ INLINE void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
 // A second barrier, for PLANES of the planes.
 template <int PLANES> INLINE void sync_planes() { asm volatile("barrier.sync 1, %0;" ::"n"(32 * PLANES) : "memory"); }
 
-// Copies 16 or 8 bytes, if they are wanted. Only 16 can bypass L1.
+// Copies 16, 8 or 4 bytes, if they are wanted. Only 16 can bypass L1.
 template <int BYTES> INLINE void copy_async_if(bool wanted, u32 destination, const void* source) {
   if constexpr (BYTES == 16)
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
                  ::"r"(destination), "l"(source), "r"(int(wanted)));
   else
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global.L2::128B [%0], [%1], 8; }"
-                 ::"r"(destination), "l"(source), "r"(int(wanted)));
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global.L2::128B [%0], [%1], %3; }"
+                 ::"r"(destination), "l"(source), "r"(int(wanted)), "n"(BYTES));
 }
 
 INLINE void copy_async_or_zeros(u32 destination, const void* source, bool zeros) {
@@ -64,7 +70,7 @@ template <int BYTES> INLINE void copy_async(u32 destination, const void* source,
   if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(valid_bytes));
   else
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8, %2;" ::"r"(destination), "l"(source), "r"(valid_bytes));
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(destination), "l"(source), "r"(valid_bytes), "n"(BYTES));
 }
 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -83,7 +89,8 @@ template <int BYTES> INLINE void load_shared(u32* words, u32 address) {
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "r"(address));
   else if constexpr (BYTES == 8) asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(address));
-  else asm volatile("ld.shared.u32 %0, [%1];" : "=r"(words[0]) : "r"(address));
+  else if constexpr (BYTES == 4) asm volatile("ld.shared.u32 %0, [%1];" : "=r"(words[0]) : "r"(address));
+  else asm volatile("ld.shared.u16 %0, [%1];" : "=r"(words[0]) : "r"(address));
 }
 
 // For data that is read once: it leaves L1 to data that is read again.
@@ -97,11 +104,12 @@ INLINE uint4 load_streaming(const void* source) {
 
 // For small items that are read one after another: the first brings the rest into L2.
 template <int BYTES> INLINE auto load_with_neighbours(const void* source) {
-  Choose<BYTES == 8, u64, u32> v;
+  Choose<BYTES == 16, uint4, Choose<BYTES == 8, u64, u32>> v;
   if constexpr (BYTES == 1) asm volatile("ld.global.L2::256B.u8 %0, [%1];" : "=r"(v) : "l"(source));
   else if constexpr (BYTES == 2) asm volatile("ld.global.L2::256B.u16 %0, [%1];" : "=r"(v) : "l"(source));
   else if constexpr (BYTES == 4) asm volatile("ld.global.L2::256B.u32 %0, [%1];" : "=r"(v) : "l"(source));
-  else asm volatile("ld.global.L2::256B.u64 %0, [%1];" : "=l"(v) : "l"(source));
+  else if constexpr (BYTES == 8) asm volatile("ld.global.L2::256B.u64 %0, [%1];" : "=l"(v) : "l"(source));
+  else asm volatile("ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(source));
   return v;
 }
 

@@ -35,7 +35,7 @@ template <class Self, class F, class M> struct Decoder {
   // Two neighbours, one at the bottom of each half.
   static INLINE u32 spread(const u32* words, int eight, u32 t) {
     if constexpr (F::bits == 4) {
-      return permute_bytes(words[eight], words[eight] >> 4, 0x400 + 0x101 * t);
+      return permute_bytes(words[eight], 0, 0x4440 + t) * 0x1001;  // Unlike a shift, this spares the busy integer pipe.
     } else if constexpr (F::bits == 8) {
       return permute_bytes(words[2 * eight], words[2 * eight + 1], 0x100 + 0x202 * t);
     } else {
@@ -115,38 +115,34 @@ template <class F, class M> class Nibbles : public Integers<F, M> {
 
 // ---- Floats
 
-template <class F, class M> struct Floats : Decoder<Floats<F, M>, F, M> {
-  static INLINE u32 values(u32 x, int shift = 0) {
-    constexpr u32 CODES = both_halves((1 << F::bits) - 1), TOP = both_halves(1 << (F::bits - 1));
-    x >>= shift;
-    if constexpr (F::specials == Specials::IEEE) {
-      if constexpr (is_bfloat<M>) return encode_float_pair<M>(decode<F>(x & 0xFF), decode<F>(x >> 16 & 0xFF));
-      else return (x & CODES) << 8;
+template <class F, class M> class Floats : public Decoder<Floats<F, M>, F, M> {
+  static constexpr u32 CODES = both_halves((1 << F::bits) - 1), TOP = both_halves(1 << (F::bits - 1));
+  static constexpr int FIELD_SHIFT = M::mantissa_bits - F::mantissa_bits, SIGN_SHIFT = 16 - F::bits;
+
+ public:
+  // The fields where M has them. That gives values that are too small by the difference of the biases, subnormals too.
+  static INLINE u32 placed(u32 x, int shift) {
+    if constexpr (SIGN_SHIFT - FIELD_SHIFT >= F::bits) {
+      // One multiplication copies each code to the place of the fields and to that of the sign.
+      const int up = shift % 8 <= FIELD_SHIFT ? shift % 8 : 0;
+      return (x >> (shift - up) & CODES << up) * ((1 << FIELD_SHIFT | 1 << SIGN_SHIFT) >> up) & ((CODES ^ TOP) << FIELD_SHIFT | SIGN_BITS);
     } else {
-      // Put the fields where M has them; one multiplication then corrects the bias, for subnormals too.
-      constexpr int FIELD_SHIFT = M::mantissa_bits - F::mantissa_bits, SIGN_SHIFT = 16 - F::bits;
-      u32 bits = (x & (CODES ^ TOP)) * (1 << FIELD_SHIFT) + (x & TOP) * (1 << SIGN_SHIFT);
-      if constexpr (F::specials == Specials::NAN_ONLY) bits |= ((x & (CODES ^ TOP)) + both_halves(1) & TOP) * 0xFF;
-      return multiply_pairs<M>(bits, powers_of_two<M>(M::bias - F::bias));
+      x >>= shift;
+      const u32 bits = (x & (CODES ^ TOP)) * (1 << FIELD_SHIFT) + (x & TOP) * (1 << SIGN_SHIFT);
+      return F::specials == Specials::NAN_ONLY ? bits | ((x & (CODES ^ TOP)) + both_halves(1) & TOP) * 0xFF : bits;
     }
   }
-};
 
-// e2m1 to bfloat16.
-template <class F, class M> struct Fp4 : Decoder<Fp4<F, M>, F, M> {
-  // Values that are 2^126 times too small. One multiplication copies each code to the place of the exponent and to
-  // that of the sign.
-  static INLINE u32 placed(u32 x, int shift) {
-    const int up = shift % 8;
-    return (x >> (shift - up) & 0x000F000F << up) * ((1 << 6 | 1 << 12) >> up) & 0x81C081C0;
+  static INLINE u32 values(u32 x, int shift = 0) {
+    if constexpr (F::specials != Specials::IEEE) return multiply_pairs<M>(placed(x, shift), powers_of_two<M>(M::bias - F::bias));
+    else if constexpr (is_bfloat<M>) return encode_float_pair<M>(decode<F>(x >> shift & 0xFF), decode<F>(x >> shift >> 16 & 0xFF));
+    else return (x >> shift & CODES) << 8;
   }
-
-  static INLINE u32 values(u32 x, int shift = 0) { return multiply_pairs<M>(placed(x, shift), powers_of_two<M>(126)); }
 };
 
-// An e8m0 scale of at most 2, as nearly all are, can also correct the bias of `placed`: one multiplication, not two.
+// e2m1 to bfloat16. An e8m0 scale of at most 2, as nearly all are, can also correct the bias of `placed`.
 // What a scale has beyond 2 is its excess.
-template <class F, class M> class Mxfp4 : public Fp4<F, M> {
+template <class F, class M> class Mxfp4 : public Floats<F, M> {
   static constexpr u32 LARGEST_FOLDED_CODE = 128;
 
   static INLINE u32 folded(u32 code) { return (code + 126) * both_halves(1 << 7); }
@@ -167,7 +163,7 @@ template <class F, class M> class Mxfp4 : public Fp4<F, M> {
   }
 
   static INLINE u32 folded_values(u32 x, int shift, u32 scale_code) {
-    return multiply_pairs<M>(Fp4<F, M>::placed(x, shift), folded(scale_code));
+    return multiply_pairs<M>(Floats<F, M>::placed(x, shift), folded(scale_code));
   }
 
   // It leaves the excess out, for a second multiplication.
@@ -187,18 +183,18 @@ template <class F, class M> class Mxfp4 : public Fp4<F, M> {
   };
 
   template <class Scale> INLINE u32 neighbours(const u32* words, int eight, u32 t, const Scale& scale) const {
-    return multiply_pairs<M>(Fp4<F, M>::placed(this->spread(words, eight, t), 0), scale.pair);
+    return multiply_pairs<M>(Floats<F, M>::placed(this->spread(words, eight, t), 0), scale.pair);
   }
 };
 
 // An e4m3 scale has room for all of that correction but 2^8.
-template <class F, class M> struct Nvfp4 : Fp4<F, M> {
+template <class F, class M> struct Nvfp4 : Floats<F, M> {
   static constexpr float UNIT = 0x1p-8;
 
   template <class Scale> static INLINE void adjust(Scale& scale) { scale.high = multiply_pairs<M>(scale.high, powers_of_two<M>(118)); }
 
   template <class Scale> INLINE u32 neighbours(const u32* words, int eight, u32 t, const Scale& scale) const {
-    return scale.multiply(Fp4<F, M>::placed(this->spread(words, eight, t), 0));
+    return scale.multiply(Floats<F, M>::placed(this->spread(words, eight, t), 0));
   }
 };
 
@@ -250,9 +246,8 @@ template <class F, class M> class Table : public Decoder<Table<F, M>, F, M> {
 template <class F, class M> struct Bytes : Decoder<Bytes<F, M>, F, M> {
   static constexpr float UNIT = BYTE_UNIT;
 
-  // Elements 4t to 4t + 3 of one of the sixteens at `words`. A block's scale waits for its sums.
-  template <class Scale> INLINE u32 neighbours(const u32* words, int sixteen, u32 t, const Scale&) const {
-    const u32 codes = permute_bytes(words[2 * sixteen], words[2 * sixteen + 1], 0x10 + 0x22 * t);
+  // Of the four codes in the low half. A block's scale waits for its sums.
+  static INLINE u32 bytes(u32 codes) {
     const auto look_up = [](u64 bytes, u32 selector) { return permute_bytes(bytes, bytes >> 32, selector); };
     return look_up(LOWER_BYTES, codes) + UPPER_FACTOR * look_up(UPPER_BYTES, codes ^ 0x8888);
   }
@@ -263,6 +258,6 @@ template <class F, class M> struct Bytes : Decoder<Bytes<F, M>, F, M> {
 template <Decoding KIND, template <class, class> class Kind, class Otherwise>
 using If = Choose<DECODING == KIND, Kind<WeightFormat, MathFormat>, Otherwise>;
 
-using Weights = If<Decoding::NIBBLES, Nibbles, If<Decoding::SIGNS, Signs, If<Decoding::FLOATS, Floats, If<Decoding::FP4, Fp4,
-                If<Decoding::MXFP4, Mxfp4, If<Decoding::NVFP4, Nvfp4, If<Decoding::TABLE, Table, If<Decoding::BYTES, Bytes,
-                Integers<WeightFormat, MathFormat>>>>>>>>>;
+using Weights = If<Decoding::NIBBLES, Nibbles, If<Decoding::SIGNS, Signs, If<Decoding::FLOATS, Floats, If<Decoding::MXFP4, Mxfp4,
+                If<Decoding::NVFP4, Nvfp4, If<Decoding::TABLE, Table, If<Decoding::BYTES, Bytes,
+                Integers<WeightFormat, MathFormat>>>>>>>>;

@@ -8,8 +8,8 @@ class DecodedColumns {
 
   const Weights decoder{};
   const u32 start;
-  // Fetched in every step: under a branch, the compiler would wait for them at once.
-  TurnScales<Scale, EIGHTS, STEP_ELEMENTS, 1, 1> scales;
+  TurnScales<Scale, EIGHTS, STEP_ELEMENTS, 1> scales;
+  u32 turn = -1;
   Scale scale[EIGHTS];
 
  public:
@@ -18,11 +18,11 @@ class DecodedColumns {
         scales(problem, tile, tile.first_step, [&](int j) { return eight_row(j) + column + lane_index() / 4; }) {}
 
   INLINE void fetch(u32 (&b)[EIGHTS][2], u32 stage, int slice) {
-    if (slice == 0) scales.advance();
+    if (slice == 0 && ++turn % scales.SPAN == 0) scales.advance();
     UNROLL for (int j = 0; j < EIGHTS; ++j) {
-      scales.update(scale[j], j, 0, 16 * slice);
+      scales.update(scale[j], j, turn, 16 * slice);
       // The compiler keeps only the loads that this slice needs.
-      const auto codes = Run<WeightFormat, STEP_ELEMENTS>::load<8>(shared + stage + start + eight_row(j) * B_ROW_BYTES);
+      const auto codes = Run<WeightFormat, STEP_ELEMENTS>::load<common_unit(B_ROW_BYTES, 16)>(shared + stage + start + eight_row(j) * B_ROW_BYTES);
       UNROLL for (int half = 0; half < 2; ++half) b[j][half] = decoder.neighbours(codes.words, 2 * slice + half, lane_index() % 4, scale[j]);
     }
   }

@@ -5,7 +5,7 @@
 #include "weights/decoders.cuh"
 
 // A turn is STEP elements of K, and the next one lies TEAMS steps on.
-template <class Scale, int ROWS, int STEP, int TEAMS, int MOST_SPAN = 4> class TurnScales {
+template <class Scale, int ROWS, int STEP, int TEAMS> class TurnScales {
   static constexpr int BLOCK = WeightScaling::block_columns == WHOLE_AXIS ? STEP : common_unit(WeightScaling::block_columns, STEP);
   static constexpr int COUNT = STEP / BLOCK, OWN = ceil_div(COUNT, 4);
 
@@ -24,7 +24,7 @@ template <class Scale, int ROWS, int STEP, int TEAMS, int MOST_SPAN = 4> class T
   static INLINE int lane_with(u32 turn, int element) { return turn % SPAN * COUNT + element / BLOCK % 4; }
 
  public:
-  static constexpr int SPAN = smaller(ceil_div(4, COUNT), MOST_SPAN);
+  static constexpr int SPAN = ceil_div(4, COUNT);
 
   bool has_excess;  // Beyond what the decoder folds, anywhere in the plane.
 

@@ -44,95 +44,144 @@ INLINE void load(const Operands& parameters, bool is_leading_plane) {
 // ---- Multiplying
 
 // A plane's sums. With SCALES_SUMS, the MMAs sum each two parts by themselves, and the scale applies to that.
+// A tall tile has no registers for two whole sets of sums, so it is multiplied in two SHARES of its rows.
 class Sums {
-  MmaSum block[TILE_M / 2] = {};
-  float factors[2] = {};
+  static constexpr int COUNT = TILE_M / 2 / SHARES;
 
-  INLINE void fold() {
-    await_mmas<0>();
-    pin(block);
-    UNROLL for (int i = 0; i < TILE_M / 2; ++i) total[i] += block[i] * factors[i / 2 % 2];
-  }
+  MmaSum block[COUNT] = {};
 
  public:
   Sum total[TILE_M / 2] = {};
+  float factors[2] = {};
 
-  // Returns once the part before has been multiplied, so that its fragments are free.
-  template <class S> INLINE void multiply(Fragments& fragments, u32 activations, int part, const S (&scales)[2]) {
-    const bool begins_block = SCALES_SUMS && part % 2 == 0;
-    if constexpr (SCALES_SUMS)
-      if (begins_block) fold(), factors[0] = scales[0].factor, factors[1] = scales[1].factor;
+  INLINE void start(Fragments& fragments, u32 activations, int part, int share = 0) {
     pin(block);
     UNROLL for (auto& fragment : fragments) pin(fragment);
     begin_mmas();
     UNROLL for (int s = 0, slice = part * PART_SLICES; s < PART_SLICES; ++s, ++slice) {
-      const u64 b = operand_descriptor<false>(activations, slice % 4) + slice / 4 * (BOX_BYTES >> 4);
-      mma(block, fragments[s], b, s > 0 || !begins_block);
+      const u64 b = operand_descriptor<false>(activations, slice % 4) + ((slice / 4 * BOX_BYTES + share * BOX_BYTES / SHARES) >> 4);
+      mma(block, fragments[s], b, !SCALES_SUMS || s > 0 || part % 2 == 1);
     }
     commit_mmas();
-    await_mmas<1>();
   }
 
-  INLINE void finish() {
-    if constexpr (SCALES_SUMS) return fold();
+  // Waits for all that was started, and adds it to the total.
+  INLINE void fold(int share = 0) {
     await_mmas<0>();
     pin(block);
-    UNROLL for (int i = 0; i < TILE_M / 2; ++i) total[i] = block[i];
+    UNROLL for (int i = 0; i < COUNT; ++i) {
+      if constexpr (SCALES_SUMS) total[share * COUNT + i] += block[i] * factors[i / 2 % 2];
+      else total[i] = block[i];
+    }
   }
 };
 
-// Decodes and multiplies the stage at `reading`. The stage before is released once its last MMAs are done.
-INLINE void multiply_turn(Sums& sums, Fragments (&fragments)[2], const Weights& decoder, const RowScales& scales, int turn, int tile_row,
-                          const Ring& reading, Ring& releasing) {
-  Scale scale[2];
-  Codes codes;
-  await_phase(reading.full(), reading.parity);
-  codes.read(reading, tile_row, 0);
-  UNROLL for (int part = 0; part < PARTS; ++part) {
+// One plane's walk through the stages of its team. Each stage is released once its last MMAs are done.
+class Turns {
+  const Weights decoder{};
+  const int tile_row;
+  Ring reading, releasing;
+
+  INLINE void decode(Fragments& fragments, const Codes& codes, Scale (&scale)[2], const RowScales& scales, int turn, int part) const {
     UNROLL for (int s = 0; s < PART_SLICES; ++s)
       UNROLL for (int i = 0; i < 2; ++i) {
-        scales.update(scale[i], i, turn, part * PART + s * SLICE);
-        UNROLL for (int half = 0; half < 2; ++half)
-          fragments[part % 2][s][i + 2 * half] = decoder.neighbours(codes.rows[i].words, 2 * s + half, lane_index() % 4, scale[i]);
+        if constexpr (SHARES == 1) scales.update(scale[i], i, turn, part * PART + s * SLICE);
+        UNROLL for (int half = 0; half < 2; ++half) fragments[s][i + 2 * half] = codes.decoded(decoder, i, 2 * s + half, scale[i]);
       }
-    if (part + 1 < PARTS) codes.read(reading, tile_row, part + 1);
-    apply_excess(fragments[part % 2], scales, turn, part);
-    sums.multiply(fragments[part % 2], reading.address(), part, scale);
-    if (part == 0 && turn > 0) releasing.release(TEAMS);
-    // This returns at once. Without a branch between the parts, ptxas serialises their MMAs.
-    if (part > 0 && part + 1 < PARTS) await_phase(reading.full(), reading.parity);
   }
-}
+
+  // Each part is decoded while the one before it is multiplied.
+  INLINE void take(Sums& sums, Fragments (&fragments)[2], const RowScales& scales, int turn) {
+    Scale scale[2];
+    Codes codes;
+    await_phase(reading.full(), reading.parity);
+    codes.read(reading, tile_row, 0);
+    UNROLL for (int part = 0; part < PARTS; ++part) {
+      decode(fragments[part % 2], codes, scale, scales, turn, part);
+      if (part + 1 < PARTS) codes.read(reading, tile_row, part + 1);
+      apply_excess(fragments[part % 2], scales, turn, part);
+      if (SCALES_SUMS && part % 2 == 0) sums.fold(), take_factors(sums, scale);
+      sums.start(fragments[part % 2], reading.address(), part);
+      await_mmas<1>();
+      if (part == 0 && turn > 0) releasing.release(TEAMS);
+      // This returns at once. Without a branch between the parts, ptxas serialises their MMAs.
+      if (part > 0 && part + 1 < PARTS) await_phase(reading.full(), reading.parity);
+    }
+    reading.advance(TEAMS);
+  }
+
+  INLINE void decode_ahead(Fragments& fragments, const Ring& ring, const RowScales& scales, int part) const {
+    Scale unused[2];
+    Codes codes;
+    codes.read(ring, tile_row, part);
+    decode(fragments, codes, unused, scales, 0, part);
+  }
+
+  // The plane waits for each share before it adds it up, so it decodes a part of the next turn during each.
+  INLINE void take_in_shares(Sums& sums, Fragments (&fragments)[2], const RowScales& scales, int turn, bool is_last) {
+    const u32 activations = reading.address();
+    UNROLL for (int part = 0; part < 2; ++part) sums.start(fragments[part], activations, part, 0);
+    if (turn > 0) releasing.release(TEAMS);
+    if (!is_last) reading.advance(TEAMS);  // The last turn decodes its own stage again, to no end.
+    await_phase(reading.full(), reading.parity);
+    Fragments coming;
+    decode_ahead(coming, reading, scales, 1);
+    Scale scale[2];
+    UNROLL for (int i = 0; i < 2; ++i) scales.update(scale[i], i, turn, 0);
+    take_factors(sums, scale);
+    sums.fold(0);
+
+    UNROLL for (int part = 0; part < 2; ++part) sums.start(fragments[part], activations, part, 1);
+    await_mmas<1>();
+    decode_ahead(fragments[0], reading, scales, 0);
+    sums.fold(1);
+    memcpy(fragments[1], coming, sizeof coming);
+  }
+
+  template <class S> static INLINE void take_factors(Sums& sums, const S (&scale)[2]) {
+    if constexpr (SCALES_SUMS) UNROLL for (int i = 0; i < 2; ++i) sums.factors[i] = scale[i].factor;
+  }
+
+ public:
+  INLINE Turns(int team, int tile_row) : tile_row(tile_row), reading{u32(team)}, releasing(reading) {}
+
+  INLINE ~Turns() { releasing.await_sharers(); }
+
+  INLINE void multiply(Sums& sums, RowScales& scales, int turns) {
+    Fragments fragments[2];
+    if (SHARES > 1 && turns > 0) {
+      await_phase(reading.full(), reading.parity);
+      UNROLL for (int part = 0; part < 2; ++part) decode_ahead(fragments[part], reading, scales, part);
+    }
+    // With one loop, the compiler would copy the scales, and so wait for them, in the turn that fetches them.
+    for (int turn = 0; turn < turns;) {
+      scales.advance();
+      _Pragma("unroll 1") do {
+        if constexpr (SHARES > 1) take_in_shares(sums, fragments, scales, turn, turn + 1 == turns);
+        else take(sums, fragments, scales, turn);
+      } while (++turn < turns && u32(turn) % scales.SPAN != 0);
+    }
+    if constexpr (SHARES == 1) sums.fold();
+    if (turns > 0) releasing.release(TEAMS), reading = releasing;
+  }
+};
 
 INLINE void compute(const Problem& problem, int index) {
   const int team = index / TEAM_PLANES, sum_column = 16 * (index % TEAM_PLANES) + 2 * (lane_index() / 4);
   const int tile_row = sum_column / B_COUNT;
   Weights::fill_table(32 * index + lane_index(), 32 * COMPUTE_PLANES);
   if constexpr (Weights::HAS_TABLE) sync_planes<COMPUTE_PLANES>();
-  const Weights decoder{};
   Schedule schedule(problem);
-  Ring reading = {u32(team)}, releasing = reading;
+  Turns turns(team, tile_row);
   for (Tile tile; schedule.next(tile);) {
     RowScales scales(problem, tile, tile.first_step + team, [&](int i) { return tile_row + i * ROW_DISTANCE; });
-    const int turns = ceil_div<u32>(tile.steps - team, TEAMS);
     Sums sums;
-    Fragments fragments[2];
-    // With one loop, the compiler would copy the scales, and so wait for them, in the turn that fetches them.
-    for (int turn = 0; turn < turns;) {
-      scales.advance();
-      _Pragma("unroll 1") do {
-        multiply_turn(sums, fragments, decoder, scales, turn, tile_row, reading, releasing);
-        reading.advance(TEAMS);
-      } while (++turn < turns && u32(turn) % scales.SPAN != 0);
-    }
-    sums.finish();
-    if (turns > 0) releasing.release(TEAMS);
+    turns.multiply(sums, scales, ceil_div<u32>(tile.steps - team, TEAMS));
 
-    const TransposedStorer storer(problem, tile, Weights::UNIT);
+    const TransposedStorer storer(problem, tile);
     if constexpr (GATHERS) return storer.gather_and_store(sums.total, index, sum_column);
     else storer.store(sums.total, sum_column);
   }
-  releasing.await_sharers();
 }
 
 extern "C" __global__ void __launch_bounds__(32 * (COMPUTE_PLANES + LOAD_PLANES), 1) __cluster_dims__(CLUSTER, 1, 1)

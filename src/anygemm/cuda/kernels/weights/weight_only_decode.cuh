@@ -17,22 +17,33 @@ using RowScales = TurnScales<Scale, 2, STEP_ELEMENTS, TEAMS>;
 using Fragments = u32[PART_SLICES][4];
 
 // The codes of one part, for a lane's two weight rows.
-struct Codes {
+class Codes {
   using Part = Run<WeightFormat, PART>;
-  static constexpr int UNIT = common_unit(Part::bytes, 16);
   static constexpr bool IS_SWIZZLED = WEIGHT_ROW_BYTES >= 32 && (WEIGHT_ROW_BYTES & (WEIGHT_ROW_BYTES - 1)) == 0;
+  // For an 8-bit instruction, a lane reads only its own two bytes of each eight. Any other reads all, in fewer loads.
+  static constexpr bool READS_OWN = MathFormat::bits == 8;
+  static constexpr int UNIT = READS_OWN ? 2 : common_unit(Part::bytes, 16), STRIDE = READS_OWN ? 8 : UNIT;
 
-  Part rows[2];
+  u32 words[2][READS_OWN ? Part::bytes / 8 : Part::bytes / 4];
 
+ public:
   INLINE void read(const Ring& ring, int tile_row, int part) {
     // The swizzle is linear in the bits, so one address serves both rows.
-    const u32 first = ring.address() + (IS_SWIZZLED ? swizzle<WEIGHT_ROW_BYTES>(tile_row * WEIGHT_ROW_BYTES) : tile_row * WEIGHT_ROW_BYTES);
+    const u32 start = tile_row * WEIGHT_ROW_BYTES + READS_OWN * 2 * (lane_index() % 4);
+    const u32 first = ring.address() + (IS_SWIZZLED ? swizzle<WEIGHT_ROW_BYTES>(start) : start);
     UNROLL for (int i = 0; i < 2; ++i)
-      UNROLL for (int byte = 0; byte < Part::bytes; byte += UNIT) {
+      UNROLL for (int byte = 0; byte < Part::bytes; byte += STRIDE) {
         const u32 row = i * ROW_DISTANCE * WEIGHT_ROW_BYTES, within = part * Part::bytes + byte;
-        const u32 address = IS_SWIZZLED ? first ^ swizzle<WEIGHT_ROW_BYTES>(row + within) % WEIGHT_ROW_BYTES : first + within;
-        load_shared<UNIT>(rows[i].words + byte / 4, address + BOXES * BOX_BYTES + row);
+        const u32 unit = swizzle<WEIGHT_ROW_BYTES>(row + within / 16 * 16) % WEIGHT_ROW_BYTES;
+        const u32 address = IS_SWIZZLED ? (first ^ unit) + within % 16 : first + within;
+        load_shared<UNIT>(words[i] + byte / (READS_OWN ? 8 : 4), address + BOXES * BOX_BYTES + row);
       }
+  }
+
+  // One register of a row's fragments.
+  template <class D> INLINE u32 decoded(const D& decoder, int row, int index, const Scale& scale) const {
+    if constexpr (READS_OWN) return D::bytes(words[row][index]);
+    else return decoder.neighbours(words[row], index, lane_index() % 4, scale);
   }
 };
 

@@ -4,6 +4,7 @@
 #include "gemm/epilogue.cuh"
 #include "common/ptx.cuh"
 #include "gemm/schedule.cuh"
+#include "weights/decoders.cuh"
 
 // Several teams or blocks have a share of each sum. A block then has only one tile, so its ring is free to add them in.
 constexpr bool GATHERS = TEAMS > 1 || blocks_along(Axis::K) > 1;
@@ -16,21 +17,28 @@ class TransposedStorer {
   const Tile& tile;
   const Epilogue epilogue;
   char* const start;
-  const Sum unit;
 
-  // Finishes COUNT neighbours in a row.
-  template <int COUNT> INLINE void write(const Sum (&sums)[COUNT * B_COUNT], int row, int column, const ColumnTerms (&columns)[COUNT]) const {
-    const RowTerms row_terms = epilogue.row_terms(row);
+  // The decoder's unit is a power of two, and divides a whole sum.
+  template <class T> static INLINE T in_ones(T sum) {
+    if constexpr (is_integer<T>) return sum >> (Weights::UNIT == 2);
+    else return sum / Weights::UNIT;
+  }
+
+  INLINE char* address_of(int row, int column) const { return start + row * problem.out.row_stride + column * problem.out.column_stride; }
+
+  // Finishes COUNT neighbours in a row, of which the first goes to `line`.
+  template <int COUNT>
+  INLINE void write(const Sum (&sums)[COUNT * B_COUNT], char* line, int row, int column, RowTerms row_terms,
+                    const ColumnTerms (&columns)[COUNT]) const {
     Run<OutFormat, COUNT> run = {};
     const auto finished = [&](int i) {
-      return epilogue.apply(sums[B_COUNT * i] / unit, row, column + i, row_terms, columns[i], sums[B_COUNT * i + GATED] / unit);
+      return epilogue.apply(in_ones(sums[B_COUNT * i]), row, column + i, row_terms, columns[i], in_ones(sums[B_COUNT * i + GATED]));
     };
     if constexpr (COUNT == 1) run.put(0, encode<OutFormat>(finished(0)));
     else UNROLL for (int i = 0; i < COUNT; i += 2) run.encode_pair(i, finished(i), finished(i + 1));
     if (tile.blank) run = {};
 
     constexpr int UNIT = smaller(STORE_BYTES, run.bytes);
-    char* line = start + row * problem.out.row_stride + column * problem.out.column_stride;
     UNROLL for (int byte = 0; byte < run.bytes; byte += UNIT) {
       const int i = byte / OutFormat::bytes;
       if (row < tile.row_end && column + i < int(problem.n))
@@ -51,22 +59,28 @@ class TransposedStorer {
   }
 
  public:
-  // `unit` is the power of two by which the sums are too large.
-  INLINE TransposedStorer(const Problem& problem, const Tile& tile, Sum unit)
+  INLINE TransposedStorer(const Problem& problem, const Tile& tile)
       : problem(problem),
         tile(tile),
         epilogue(problem, tile.blank ? 0 : tile.batch),
-        start(problem.out.start(problem.batch, tile.batch) + tile.split * problem.split_stride),
-        unit(unit) {}
+        start(problem.out.start(problem.batch, tile.batch) + tile.split * problem.split_stride) {}
 
   // A plane's 16 columns are whole sectors, so they leave straight from the registers.
   INLINE void store(const Sum (&sums)[TILE_M / 2], int tile_column) const {
     const int column = tile.column + tile_column / B_COUNT;
     ColumnTerms columns[2 / B_COUNT];
     UNROLL for (int i = 0; i < 2 / B_COUNT; ++i) columns[i] = epilogue.column_terms(column + i);
+    // A load would wait behind each store, so the lanes fetch all the rows' terms first.
+    RowTerms rows[ceil_div(TILE_M, 32)];
+    UNROLL for (int i = 0; i < ceil_div(TILE_M, 32); ++i) rows[i] = epilogue.row_terms(tile.row + 32 * i + lane_index());
+    char* line = address_of(tile.row + lane_index() % 4 * 2, column);
     UNROLL for (int i = 0; i < TILE_M / 4; ++i) {
-      const int first = i / 2 * 4 + i % 2;
-      write({sums[first], sums[first + 2]}, tile.row + i / 2 * 8 + lane_index() % 4 * 2 + i % 2, column, columns);
+      const int first = i / 2 * 4 + i % 2, row = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+      RowTerms terms = {};
+      if constexpr (ALateScaling::any) terms.scale = from_lane(rows[i / 8].scale, row);
+      write({sums[first], sums[first + 2]}, line, tile.row + row, column, terms, columns);
+      line += (i % 2 ? 7 : 1) * problem.out.row_stride;
+      pin_address(line);
     }
   }
 
@@ -94,7 +108,8 @@ class TransposedStorer {
       const u32 address = shared_address(&gathered(0, row, own));
       float4 sum = BLOCKS > 1 ? load_from_block(address, 0) : sum_of_teams(row, own);
       UNROLL for (int block = 1; block < BLOCKS; ++block) add(sum, load_from_block(address, block));
-      write({T(sum.x), T(sum.y), T(sum.z), T(sum.w)}, tile.row + row, tile.column + own / B_COUNT, columns);
+      const int r = tile.row + row, c = tile.column + own / B_COUNT;
+      write({T(sum.x), T(sum.y), T(sum.z), T(sum.w)}, address_of(r, c), r, c, epilogue.row_terms(r), columns);
     }
     // A block's sums must outlive its peers' reads.
     if constexpr (BLOCKS > 1) arrive_in_cluster(), await_cluster();
