@@ -25,6 +25,7 @@ nanobind_add_module(_native NOMINSIZE
   ${native}/bindings.cpp ${native}/decode.cpp ${native}/dispatch.cpp ${native}/encode.cpp ${native}/epilogue.cpp
   ${native}/nest.cpp ${native}/pack.cpp ${native}/pool.cpp ${native}/scales.cpp ${native}/search.cpp
   ${native}/kernels/portable.cpp)
+target_sources(_native PRIVATE ${native}/residue_bindings.cpp ${native}/residues.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 # The contract rounds each step of the epilogue by itself; kernels ask for their fused multiply-adds by name.
 # Buffers of bytes are read as whichever type a kernel takes.

@@ -18,6 +18,7 @@ _PART = re.compile(r"(<!-- results: ([a-z ]+) -->\n).*?(<!-- end -->)", re.DOTAL
 # The cases of each table, by the first word of their names. The rest are plain products.
 _KINDS = {
     "quantized": ("scaled", "quantize", "decode"),
+    "wide": ("reproducible", "wide"),
     "search": ("search",),
     "elements": ("ops.",),
     "start": ("first", "stall", "Linear"),
@@ -38,6 +39,7 @@ _HEADLINES = {
     "e4m3 8192x8192x8192": "e4m3, 8192³",
     "bfloat16 8192x8192x8192": "bfloat16, 8192³",
     "bfloat16 4095x4097x4099": "bfloat16, 4095x4097x4099",
+    "reproducible float32 8192x8192x8192 nt": "float32, 8192³, with the same bits on every machine",
     "scaled bfloat16 x int4/128 1x14336x4096": "bfloat16 x int4 weights, 1x14336x4096",
     "decode step int4 Llama 3 8B": "A decode step with Llama 3 8B's shapes, in int4",
     "search hamming top-10 4096x1048576x1024": "Hamming top-10 of 4,096 queries in 2^20 rows of 1,024 bits",

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from anygemm import Format, GemmDescriptor, Preference, cuda
+from anygemm.contract.panels import PanelledProgram
 from anygemm.cuda.target import CARDS
 
 PAGE = Path(__file__).with_name("gpu.md")
@@ -13,7 +14,10 @@ RUN_ON_HARDWARE = {90}
 def cell(format: Format, capability: int) -> str:
     """How a large product of two operands in this format reaches an instruction."""
     descriptor = GemmDescriptor(4096, 4096, 4096, format, format, b_layout="column")
-    route = cuda.select(descriptor, cuda.Target.named(f"sm_{capability}"), Preference()).kernel.task.route
+    program = cuda.select(descriptor, cuda.Target.named(f"sm_{capability}"), Preference())
+    if isinstance(program, PanelledProgram):
+        return "int8 planes"
+    route = program.kernel.task.route
     words = [] if route.a.keeps_bits else [f"as {route.a.math}"]
     if route.instruction.unit == "cuda cores":
         words.append("CUDA cores")

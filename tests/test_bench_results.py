@@ -60,7 +60,7 @@ def publish(root):
 
 
 def test_each_suite_is_selected_by_its_name():
-    assert [len(suite.cases) for suite in SUITES] == [27, 27, 24, 24, 24]
+    assert [len(suite.cases) for suite in SUITES] == [27, 27, 24, 24, 24, 62]
     for suite in SUITES:
         assert select_cases("cuda", [suite.name]) == list(suite.cases)
 
@@ -96,13 +96,13 @@ def test_a_merge_summarizes_old_and_new_shapes_together():
 
 
 def test_the_chart_includes_the_worst_loss_to_a_peer_but_not_to_a_yardstick():
-    cases = select_cases("cuda", ["float64", "tf32", "int8 4096x4096x4096 against"])
+    cases = select_cases("cuda", ["float16 4096x4096x4096 row", "tf32", "int8 4096x4096x4096 against"])
     assert [bar.ratio for bar in bars_of(results_with(cases, [1.2, 0.7, 0.4]))] == [1.2, 0.4]
     assert [bar.ratio for bar in bars_of(results_with(cases, [1.2, 0.7, 0.4], peer="copy"))] == [1.2]
 
 
 def test_bars_run_from_parity_on_a_logarithmic_scale_and_names_stay_text(tmp_path, capsys):
-    cases, name = select_cases("cuda", ["bin 8192", "float32 4096"]), "<script>&amp;\0</script>"
+    cases, name = select_cases("cuda", ["bin 8192", "e4m3 8192x8192x8192 fast"]), "<script>&amp;\0</script>"
     write_results(tmp_path / "gpu.json", results_with(cases, [8.0, 0.5], peer=name))
     assert command(capsys, "--chart", tmp_path / "chart.svg", "--results", tmp_path) == (0, "")
     svg = ElementTree.parse(tmp_path / "chart.svg")
@@ -163,7 +163,7 @@ def test_a_whole_run_is_published_with_every_case_and_every_loss(project):
     publish(project)
     tables, _, losses = (project / "docs/benchmarks.md").read_text(encoding="utf-8").partition("## Where a peer wins")
     for record in results["cases"]:
-        shown = record["case"].split()[-1] if record["suite"] else record["case"]
+        shown = record["case"].removeprefix(f"{record['suite']} ")
         assert record["suite"] or f"| {shown} |" in tables
         assert record["ratio"] >= 1 or f"{shown} ({record['ratio']:.2f}x)" in losses
     row = [record["ratio"] for record in results["cases"] if record["suite"] == "suite int4" and record["k"] == 14336]

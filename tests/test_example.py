@@ -1,4 +1,4 @@
-"""The example that `make example` runs."""
+"""The examples that need no download."""
 
 import re
 import runpy
@@ -17,3 +17,12 @@ def test_digits_are_classified_through_int8_and_through_bits(capsys):
     assert int8 > 97
     assert bits > 90
     assert re.findall(r"kernel: (\w+)", out) == ["cuda" if has_gpu() else "cpu"] * 2
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_reproducible_fit_has_one_hash_and_no_more_error(capsys, monkeypatch, device):
+    monkeypatch.setattr("sys.argv", ["least_squares.py", "--device", device, "--rows", "3000", "--columns", "200"])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/least_squares.py"), run_name="__main__")
+    (plain, _), (reproducible, digest) = re.findall(r"coefficients (\S+), hash (\w+)", capsys.readouterr().out)
+    assert float(reproducible) <= float(plain)
+    assert digest == "c523accd6a0d03ca"

@@ -6,6 +6,7 @@ It works on values, never on bits. Integers are int64 or uint64 arrays, and the 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from fractions import Fraction
@@ -47,10 +48,12 @@ def matmul(
     bias: ArrayLike | None = None,
     offsets: ArrayLike | None = None,
     gate: ArrayLike | None = None,
+    reproducible: bool = False,
 ) -> Result:
     """The product of `[..., M, K]` and `[..., K, N]`, in the descriptor's formats. `offsets` makes it grouped.
 
-    A scaled operand is given as its values, which `apply_scales` makes.
+    A scaled operand is given as its values, which `apply_scales` makes. With `reproducible`, `stepwise` starts from
+    the sums of `reproducible_sums`, so that it is what every back end gives for any data.
     """
     a, weights = widen(a), [widen(b), *([] if gate is None else [widen(gate)])]
     beta = 1 if beta is None else beta
@@ -58,7 +61,11 @@ def matmul(
     bias = None if bias is None else widen(bias)
     with np.errstate(all="ignore"):
         if offsets is None:
-            return _finish(descriptor, [_sum(descriptor, a, each) for each in weights], alpha, beta, c, bias)
+            result = _finish(descriptor, [_sum(descriptor, a, each) for each in weights], alpha, beta, c, bias)
+            if reproducible and not descriptor.sum_format.is_integer:
+                totals = [reproducible_sums(a, each, descriptor.sum_format) for each in weights]
+                result = result._replace(stepwise=_finish(descriptor, totals, alpha, beta, c, bias).stepwise)
+            return result
 
         shape = (len(a), weights[0].shape[-1])
         zeros = np.zeros(shape, descriptor.sum_format.dtype_name)
@@ -71,6 +78,77 @@ def matmul(
             totals = [_sum(descriptor, a[rows], each[group]) for each in weights]
             exact[rows], stepwise[rows] = _finish(descriptor, totals, alpha, beta, group_c, group_bias)
         return Result(exact, stepwise)
+
+
+def reproducible_sums(a: Values, b: Values, format: Format) -> Values:
+    """The sums of `Preference(reproducible=True)`, each from its own row and column alone.
+
+    A row and a column are rounded to whole numbers of a step, and their exact product is rounded to the format. Where
+    the first rounding might cost more than the ordinary bound allows, the sum is taken in order instead.
+    """
+    part = Format.float32 if format.precision == Format.float32.precision else Format.float64
+    batch, k = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-1]
+    a, b = (np.broadcast_to(convert(x, format), (*batch, *x.shape[-2:])) for x in (a, b.mT))
+    sums = np.zeros((*batch, a.shape[-2], b.shape[-2]), np.complex128)
+    tolerance = np.float32(max(k - 3, 0) * 2.0**-part.precision)
+    for matrix in np.ndindex(batch):
+        rows, columns = ([_Line.of(line, part, format) for line in x[matrix]] for x in (a, b))
+        for (i, row), (j, column) in itertools.product(enumerate(rows), enumerate(columns)):
+            size = convert(row.magnitudes @ column.magnitudes[:, None], Format.bfloat16).astype(np.float32)[0]
+            if row.slack * column.size + column.slack * row.size <= size * tolerance:
+                whole = row.real @ column.real - row.imag @ column.imag, row.real @ column.imag + row.imag @ column.real
+                parts = [np.ldexp(_round_integer(each, part), -row.shift - column.shift) for each in map(int, whole)]
+            else:
+                parts = _sum_in_order(a[matrix][i].tolist(), b[matrix][j].tolist(), part)
+            sums[matrix][i, j] = complex(*parts)
+    return convert(sums if format.family == "complex" else sums.real, format)
+
+
+class _Line(NamedTuple):
+    """A row or a column, times 2 to the `shift`, in whole numbers. `slack` and `size` are in its magnitudes' unit."""
+
+    real: Values
+    imag: Values
+    shift: int
+    magnitudes: Values
+    slack: np.float32
+    size: np.float32
+
+    @classmethod
+    def of(cls, line: Values, part: Format, format: Format) -> _Line:
+        parts = np.array([line.real, line.imag]) if (is_finite := np.isfinite(line).all()) else np.zeros((2, len(line)))
+        exponent = max(math.frexp(np.abs(parts).max(initial=part.smallest_step))[1], 2 - part.exponent_bias)
+        fine = np.ldexp(np.abs(parts), 15 - exponent)
+        above = fine.astype(np.int64) + (parts != 0)
+        squares_bits = {"float32": 62, "float64": 116, "complex64": 60, "complex128": 114}[format]
+        to_whole = (squares_bits - int((above**2).sum()).bit_length()) // 2
+        to_magnitude = 4 + len(line).bit_length() - int(above.sum()).bit_length()
+        shift = 15 - exponent + to_whole
+        scaled = np.ldexp(parts, shift)
+        is_rounded = ((np.rint(scaled) != scaled) | ((scaled == 0) & (parts != 0))).any()
+        real, imag = np.rint(scaled).astype(np.int64).astype(object)
+        sampled = fine.max(0)[np.arange(len(line)) % 16 % 5 == 0]  # One of each four bounds `|a| @ |b|` from below.
+        magnitudes = np.minimum(np.ldexp(sampled, to_magnitude), 127).astype(np.int64)
+        size = np.float32(int(above.sum()) * 2.0**to_magnitude if is_finite else np.nan)
+        return cls(real, imag, shift, magnitudes, np.float32(is_rounded * 2.0 ** (to_magnitude - to_whole)), size)
+
+
+def _sum_in_order(row: list[complex], column: list[complex], part: Format) -> list[float]:
+    def fused(x: float, y: float, total: float) -> float:
+        if not (math.isfinite(x) and math.isfinite(y) and math.isfinite(total)):
+            return total if math.isfinite(x) and math.isfinite(y) else x * y + total
+        exact = Fraction(x) * Fraction(y) + Fraction(total)
+        binade = exact.numerator.bit_length() - exact.denominator.bit_length() + 1
+        step = max(Fraction(2) ** (binade - part.precision), Fraction(part.smallest_step))
+        rounded = round(exact / step) * step
+        return float(rounded) if abs(rounded) <= part.largest else math.inf if rounded > 0 else -math.inf
+
+    real = imag = 0.0
+    for x, y in zip(row, column, strict=True):
+        real = fused(x.real, y.real, real)
+        if isinstance(x, complex):
+            real, imag = fused(-x.imag, y.imag, real), fused(x.imag, y.real, fused(x.real, y.imag, imag))
+    return [real, imag]
 
 
 def apply_scales(

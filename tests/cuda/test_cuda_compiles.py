@@ -88,6 +88,33 @@ def test_every_partition(chip, pipeline, opcode, partition):
     assert_compiles_to(program_for(chip, *LARGE, "bfloat16", "bfloat16", preference), opcode)
 
 
+@pytest.mark.parametrize(
+    ("chip", "name"),
+    [("sm_90", "float32"), ("sm_90", "complex128"), ("sm_90", "int16"), ("sm_86", "float64"), ("sm_120", "int64")],
+)
+def test_wide_products_through_planes(chip, name):
+    program = program_for(chip, *LARGE, name, name, Preference(reproducible=True))
+    code = {each.file: disassemble(compile_cleanly(each)) for each in {each.source for each in launches_of(program)}}
+    assert re.search("IG?MMA", code["gemm/wgmma.cuh" if chip == "sm_90" else "gemm/mma_sync.cuh"])
+    # Other chips' float64 tensor cores have not been seen to round as the CPU does.
+    assert ("DMMA" in code.get("wide/ordered.cuh", "")) == (name == "complex128")
+
+
+@pytest.mark.parametrize(
+    ("chip", "name", "shape", "opcode"),
+    [
+        ("sm_90", "float32", (64, 64, 1 << 20), "FFMA"),
+        ("sm_90", "complex128", LARGE, "DMMA"),
+        ("sm_80", "float64", LARGE, "DMMA"),
+        ("sm_86", "float32", (1, 8192, 8192), "FFMA"),
+    ],
+)
+def test_transposed_operands_take_no_pass(chip, name, shape, opcode):
+    program = program_for(chip, *shape, name, name, a_layout="column", b_layout="row")
+    assert_compiles_to(program, opcode)
+    assert not any("convert" in each for each in program.sku.passes)
+
+
 def mma_sync_routes():
     for chip in ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"):
         older = chip < "sm_90" and len(chip) == 5

@@ -13,7 +13,7 @@ import anygemm as ag
 from anygemm import Format, InputLoadFlow, PlaneFlowPartition, Preference
 from anygemm.cuda import rung_of
 from anygemm.cuda.selection import candidates, route_for
-from anygemm.cuda.target import CARDS
+from anygemm.cuda.target import CARDS, Target
 
 
 @pytest.mark.parametrize("capability", CARDS)
@@ -131,10 +131,17 @@ def test_no_range_of_k_can_overflow_int32(name, longest):
         assert 128 * kernel.split_steps <= longest < k <= 128 * kernel.split_steps * kernel.splits
 
 
-@pytest.mark.parametrize(("name", "preference"), [("bf16", Preference(batch_invariant=True)), ("float32", None)])
-def test_a_fixed_order_does_not_depend_on_m(name, preference):
-    kernels = [program_for("sm_90", m, 256, 50000, name, name, preference).kernel for m in (1, 17, 257, 9000)]
+def test_a_fixed_order_does_not_depend_on_m():
+    preference = Preference(batch_invariant=True)
+    kernels = [program_for("sm_90", m, 256, 50000, "bf16", "bf16", preference).kernel for m in (1, 17, 257, 9000)]
     assert len({(kernel.pipeline, kernel.splits, kernel.split_steps) for kernel in kernels}) == 1
+
+
+@pytest.mark.parametrize(("k", "cuts"), [(512, {(1, 1)}), (5000, {(1, 1), (10, 64)}), (50000, {(4, 1), (98, 32)})])
+def test_strict_float32_is_cut_only_into_its_ranges_or_its_chains(k, cuts):
+    descriptors = [ag.GemmDescriptor(m, 256, k, "float32", "float32") for m in (1, 17, 257, 9000)]
+    kernels = [kernel for each in descriptors for kernel in candidates(each, Target.named("sm_90"), Preference())]
+    assert {(kernel.splits, kernel.run_splits) for kernel in kernels} == cuts
 
 
 @pytest.mark.parametrize(

@@ -35,11 +35,15 @@ def every_kind_of_launch():
             ("skinny", 4, "bf16", "bf16", {}),
             ("skinny", 4, "bf16", "int4", INT4),
             ("skinny", 4, "f32", "int4", INT4),
+            ("direct", 4, "f32", "f32", {}),
             ("weight_only", 64, "bf16", "int4", INT4),
             ("weight_only", 64, "bf16", "int4", INT4 | GATED),
         ]:
             preference = ag.Preference(pipeline=pipeline)
             yield from launches_of(program_for("sm_90", m, 8192, 2048, a, b, preference, batch=batch, **options))
+        yield from launches_of(
+            program_for("sm_90", 9, 9, 99, "f32", "f32", ag.Preference(reproducible=True), batch=batch)
+        )
         arrays = {
             "source": Storage.dense(ag.Format.float32, (*batch, 8, 64)),
             **outputs_of(RECIPES["mxfp4"], (*batch, 8, 64)),

@@ -9,7 +9,8 @@ from unittest import mock
 import pytest
 
 from anygemm import Preference
-from anygemm.cuda import selection
+from anygemm.cpu import selection as cpu_selection
+from anygemm.cuda import ladder, selection
 from anygemm.runtime.cache import CALLS
 
 
@@ -46,6 +47,22 @@ def steered(how, seed=0):
     except Exception as error:
         error.add_note(f"steered({how!r}, {seed})")
         raise
+    finally:
+        clear_caches()
+
+
+@contextlib.contextmanager
+def taking_planes():
+    """Make wide integers go through int8 planes, however small the product."""
+    clear_caches()
+    try:
+        with (
+            mock.patch.object(selection, "may_take_planes", return_value=True),
+            mock.patch.object(selection.CudaWideProgram, "cycles", return_value=0),
+            mock.patch.object(ladder, "may_take_planes", return_value=True),
+            mock.patch.object(cpu_selection, "planes_are_faster", return_value=True),
+        ):
+            yield
     finally:
         clear_caches()
 

@@ -10,7 +10,7 @@ from anygemm import cuda
 from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.operand import Operand, Parts
 from anygemm.contract.preference import Preference
-from anygemm.contract.program import Slots, lay_out
+from anygemm.contract.program import Renamed, Shifted, Slots, lay_out
 from anygemm.contract.scaling import formats_of, part_shape
 from anygemm.cuda.runtime import nvrtc
 from anygemm.cuda.runtime.compiler import compile_kernel
@@ -73,7 +73,12 @@ def program_for(chip, m, n, k, a, b, preference=None, **options):
 
 
 def launches_of(program):
-    return program.bind(dense_operands(program.kernel.task.descriptor)).steps
+    descriptor = program.kernel.task.descriptor if hasattr(program, "kernel") else program.accuracy.descriptor
+    return [_unwrapped(step) for step in program.bind(dense_operands(descriptor)).steps]
+
+
+def _unwrapped(step):
+    return _unwrapped(step.step) if isinstance(step, Renamed | Shifted) else step
 
 
 def compile_cleanly(source):

@@ -259,11 +259,12 @@ class Trial:
 
     def _compare(self, got):
         descriptor, out_format = self.descriptor, self.descriptor.out_format
-        exact, stepwise = reference.matmul(descriptor, **self.values, **self.scalars)
+        is_reproducible = bool(self.problem.preference and self.problem.preference.reproducible)
+        exact, stepwise = reference.matmul(descriptor, **self.values, **self.scalars, reproducible=is_reproducible)
         integer_sum = descriptor.sum_format.is_integer
         same = same_values(got, stepwise, signed_zeros=integer_sum)
         is_exact = integer_sum or (self.data != "random" and all(map(has_whole_values, self.problem.formats)))
-        if is_exact and descriptor.epilogue.activation in (None, "relu"):
+        if (is_exact or is_reproducible) and descriptor.epilogue.activation in (None, "relu"):
             assert_everywhere(same, "equal to the reference", got=got, expected=stepwise, exact=exact)
 
         bound = self.plan.precision_guarantee.error_bound(**self.values | self.for_bound, **self.scalars)

@@ -12,6 +12,7 @@ from anygemm.bench.cases import (
     FirstCallCase,
     GatedCase,
     LayerCase,
+    OrdinaryCase,
     QuantizeCase,
     ScaledCase,
     Scheme,
@@ -54,6 +55,14 @@ _LARGE, _MEDIUM = (8192, 8192, 8192), (4096, 4096, 4096)
 _LAYER = (14336, 4096)  # N and K of a Llama 3 8B feed-forward weight.
 _VECTOR = (2**14, 1, 2**14)
 _MMA_SYNC, _FAST = Preference(pipeline="mma_sync"), Preference(fast_accumulate=True)
+_REPRODUCIBLE = Preference(reproducible=True)
+_WIDE_FLOATS = (
+    (Format.float32, _LARGE, 2.8),
+    (Format.float32, _MEDIUM, 2.3),
+    (Format.float64, _LARGE, 1.25),
+    (Format.complex64, _MEDIUM, 2.8),
+    (Format.complex128, _MEDIUM, 1.5),
+)
 _INT8_PEERS = ("NumKong", "onnxruntime u8u8", "onnxruntime u8s8", "torch._int_mm")
 
 CASES: dict[Device, tuple[Case, ...]] = {
@@ -77,8 +86,18 @@ CASES: dict[Device, tuple[Case, ...]] = {
         Case(Format.bfloat16, 8192, 4096, 4096, 0.95, groups=32),
         Case(Format.float16, *_MEDIUM),
         Case(Format.tf32, *_MEDIUM),
-        Case(Format.float32, *_MEDIUM, 0.8),
-        Case(Format.float64, *_MEDIUM, 0.8),
+        Case(Format.float32, *_MEDIUM, 0.95),
+        Case(Format.float64, *_MEDIUM, 0.95),
+        *(
+            OrdinaryCase(format, *shape, 0.5 if is_hard else target, preference=_REPRODUCIBLE, is_hard=is_hard)
+            for is_hard in (False, True)
+            for format, shape, target in _WIDE_FLOATS
+        ),
+        OrdinaryCase(Format.float32, *_MEDIUM, 2.3, preference=_REPRODUCIBLE, layout="nn"),
+        *(
+            OrdinaryCase(format, *_MEDIUM, target)
+            for format, target in ((Format.int16, 3.5), (Format.int32, 1.4), (Format.int64, 0.6))
+        ),
         Case(Format.bfloat16, *_MEDIUM, 0.6, "mma_sync", preference=_MMA_SYNC),
         Case(Format.int8, *_MEDIUM, 0.9, "mma_sync", preference=_MMA_SYNC),
         *(Case(Format.bfloat16, m, *_LAYER, 0.95, "skinny") for m in (1, 16, 128)),

@@ -8,6 +8,8 @@ from anygemm.contract.preference import Preference
 from anygemm.formats.table import Format
 
 Device = Literal["cpu", "cuda"]
+# Which of the two arrays are transposed, as BLAS spells it. "gram" is `x.T @ x`.
+OperandOrder = Literal["nn", "nt", "tn", "gram"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +75,25 @@ class Case:
         """The bytes moved by reading each operand once and writing the result once."""
         operands = (self.m + max(self.groups, 1) * self.n) * self.k
         return self.batch * (operands * self.format.bits + self.m * self.n * out_format.bits) // 8
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OrdinaryCase(Case):
+    """A plain product of two arrays. With `is_hard`, their exponents defeat the guard of a reproducible one."""
+
+    layout: OperandOrder = "nt"
+    is_hard: bool = False
+
+    @property
+    def name(self) -> str:
+        kind = "reproducible" if self.preference and self.preference.reproducible else "wide"
+        notes = [f"batch of {self.batch}"] * (self.batch > 1) + [self.layout, self.note] + ["hard data"] * self.is_hard
+        words = dict.fromkeys(filter(None, notes))
+        return " ".join([self.suite or kind, str(self.format), f"{self.m}x{self.n}x{self.k}", *words])
+
+    @property
+    def gpu_result(self) -> Format:
+        return Format.int64 if self.format.is_integer else self.format
 
 
 class Scheme(NamedTuple):

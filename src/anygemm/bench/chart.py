@@ -22,6 +22,7 @@ _HEADLINES = {
     "bfloat16 8192x8192x8192": "bfloat16, 8192³",
     "e4m3 8192x8192x8192": "e4m3, 8192³",
     "float32 4096x4096x4096": "float32, 4096³",
+    "reproducible float32 8192x8192x8192 nt": "Reproducible float32, 8192³",
 }
 _SUITE_LABELS = {
     "suite bfloat16": "bfloat16, {} cubes and layers",
@@ -29,6 +30,7 @@ _SUITE_LABELS = {
     "suite int4": "int4 weights, {} layers",
     "random bfloat16": "bfloat16, {} random shapes",
     "random e4m3": "e4m3, {} random shapes",
+    "ordinary": "{} ordinary calls",
 }
 _WIDTH, _MARGIN, _LINE = 860, 16, 19
 _PEER_X, _PLOT_LEFT, _PLOT_RIGHT = 320, 492, 790

@@ -29,8 +29,8 @@ def records_of(suite: str, records: list[Record]) -> list[Record]:
 
 
 def shape_of(record: Record) -> str:
-    """MxNxK."""
-    return f"{record['m']}x{record['n']}x{record['k']}"
+    """What tells a case from the others of its suite: MxNxK, and where those differ too, its format and layout."""
+    return str(record["case"]).removeprefix(f"{record['suite']} ")
 
 
 def machine_name(results: Record) -> str:

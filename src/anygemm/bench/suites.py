@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from anygemm.bench.cases import INT4_GROUPS, Case, ScaledCase
+from anygemm.bench.ordinary import ordinary_cases
 from anygemm.formats.table import Format
 
 Shape = tuple[int, int, int]
@@ -49,4 +50,5 @@ SUITES = (
     *(_suite(f"suite {format}", 1.0, partial(Case, format, target=0.85), _SHAPES) for format in _DENSE),
     _suite("suite int4", 1.05, _int4_case, _LAYER_SHAPES),
     *(_suite(f"random {format}", None, partial(Case, format), random_shapes(format)) for format in _DENSE),
+    Suite("ordinary", None, tuple(ordinary_cases())),
 )

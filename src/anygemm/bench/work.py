@@ -6,6 +6,7 @@ from anygemm.bench.cases import (
     ElementCase,
     GatedCase,
     LayerCase,
+    OrdinaryCase,
     QuantizeCase,
     ScaledCase,
     SearchCase,
@@ -14,6 +15,7 @@ from anygemm.bench.decoder import DecodeWork
 from anygemm.bench.element_operands import ElementWork
 from anygemm.bench.gated_operands import GatedWork
 from anygemm.bench.layers import LayerWork
+from anygemm.bench.ordinary_operands import OrdinaryWork
 from anygemm.bench.scaled_operands import QuantizeWork, ScaledOperands
 from anygemm.bench.search_operands import SearchWork
 from anygemm.bench.torch_operands import TorchOperands, Work
@@ -23,6 +25,8 @@ def work_of(case: Case, device: str) -> Work:
     """Generate the data of a case on a device."""
     if isinstance(case, ScaledCase):
         return ScaledOperands(case, device)
+    if isinstance(case, OrdinaryCase):
+        return OrdinaryWork(case, device)
     if isinstance(case, GatedCase):
         return GatedWork(case, device)
     if isinstance(case, QuantizeCase):

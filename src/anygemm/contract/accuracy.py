@@ -158,6 +158,16 @@ class Accuracy:
         return np.asarray(error)
 
 
+def rounded_sum_error(descriptor: GemmDescriptor, other_roundings: int = 0) -> float:
+    """In any order, a term is rounded at most K times, and once more for each operand that the sum's format lacks."""
+    total = descriptor.sum_format
+    if total.is_integer:
+        return 0.0
+    parts = 2 if total.family == "complex" else 1
+    roundings = parts * descriptor.k + sum(not total.holds(each) for each in (descriptor.a_format, descriptor.b_format))
+    return math.sqrt(parts) * math.expm1(min((roundings + other_roundings) * 2.0**-total.precision, 700))
+
+
 class _Estimate(NamedTuple):
     """An exact quantity, and how far from it a kernel's may be. An error of 0 means that both equal `value`."""
 

@@ -64,6 +64,13 @@ class FactorEpilogue(Epilogue):
     _c_is_factor = True
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ResidueEpilogue(Epilogue):
+    """The residue nearest to zero of an integer sum. The last batch axis has an entry for each of the moduli."""
+
+    moduli: tuple[int, ...]
+
+
 @grown
 @dataclass(frozen=True, slots=True, init=False)
 class GemmDescriptor:
@@ -122,7 +129,7 @@ class GemmDescriptor:
             raise InvalidProblem(f"epilogue is {epilogue!r}; use ag.Epilogue(...), or None")
         if grouped and len(batch) != 1:
             raise InvalidProblem(f"batch is {batch}; a grouped product needs batch=(groups,)")
-        a, b, epilogue = Format(a_format), Format(b_format), epilogue or Epilogue()
+        a, b, epilogue = Format(a_format), Format(b_format), Epilogue() if epilogue is None else epilogue
         for name, scaling in (("a_scaling", a_scaling), ("b_scaling", b_scaling)):
             if not isinstance(scaling, Scaling | None):
                 raise InvalidProblem(f"{name} is {scaling!r}; use ag.Scaling(...), or None")

@@ -3,25 +3,28 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from anygemm.contract.fields import flag, whole_number
+from anygemm.contract.fields import flag, grown, whole_number
 from anygemm.contract.planes import InputLoadFlow, PlaneFlowPartition
 from anygemm.errors import InvalidProblem
 
-Pipeline = Literal["wgmma", "mma_sync", "skinny", "weight_only"]
+Pipeline = Literal["wgmma", "mma_sync", "skinny", "weight_only", "direct"]
 
 
+@grown
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Preference:
     """Limits on the choice of kernel. One that cannot be met raises `Unsupported`; none is ignored.
 
     Attributes:
         max_workspace_bytes: The most scratch memory that the plan may need.
-        pipeline: "wgmma" (Hopper), "mma_sync" (any GPU), "skinny" (any GPU; M or N up to 16) or "weight_only"
-            (Hopper; a `b` of 4 or 8 bits against a 16-bit `a`).
+        pipeline: "wgmma" (Hopper), "mma_sync" (any GPU), "skinny" (any GPU; M or N up to 16), "weight_only"
+            (Hopper; narrow weights as `b`) or "direct" (any GPU; CUDA cores, for thin and tiny products).
         partition: Which warps load and which compute.
         load_flows: Who loads `a`, and who loads `b`.
         fast_accumulate: Allow fp8 sums to stay in the tensor core's short accumulator.
         batch_invariant: A row's bits do not depend on the rows that come with it.
+        reproducible: For float32, float64 and complex: an element's bits depend only on its row and column, on every
+            CPU and GPU. The sums are taken exactly, on the int8 units.
     """
 
     max_workspace_bytes: int | None = None
@@ -30,9 +33,10 @@ class Preference:
     load_flows: tuple[InputLoadFlow, InputLoadFlow] | None = None
     fast_accumulate: bool = False
     batch_invariant: bool = False
+    reproducible: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("fast_accumulate", "batch_invariant"):
+        for name in ("fast_accumulate", "batch_invariant", "reproducible"):
             object.__setattr__(self, name, flag(name, getattr(self, name)))
         if self.max_workspace_bytes is not None:
             limit = whole_number("max_workspace_bytes", self.max_workspace_bytes, 0)

@@ -75,6 +75,17 @@ class Renamed(NamedTuple):
         return self.step.link(Slots(slots | {own: slots[other] for own, other in self.names.items()}), device)
 
 
+class Shifted(NamedTuple):
+    """A step whose arrays start some bytes into their slots."""
+
+    step: Step
+    offsets: Mapping[str, int]
+
+    def link(self, slots: Slots, device: int) -> native.Step:
+        moved = {name: (slots[name][0], slots[name][1] + offset) for name, offset in self.offsets.items()}
+        return self.step.link(Slots(slots | moved), device)
+
+
 class Binding(NamedTuple):
     """Steps in order, and the bytes of each scratch slot that they use."""
 
@@ -89,6 +100,10 @@ class Binding(NamedTuple):
     def renamed(self, names: Mapping[str, str]) -> Binding:
         """The same steps on other slots."""
         return Binding([Renamed(step, names) for step in self.steps], self.scratch)
+
+    def shifted(self, offsets: Mapping[str, int]) -> Binding:
+        """The same steps, further into some slots."""
+        return Binding([Shifted(step, offsets) for step in self.steps], self.scratch) if any(offsets.values()) else self
 
 
 class Pass(NamedTuple, Generic[Frame]):

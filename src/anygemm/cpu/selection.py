@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.gating import GatedProgram
+from anygemm.contract.panels import PanelledProgram
 from anygemm.contract.preference import Preference
 from anygemm.contract.program import Program
+from anygemm.contract.residues import needs_residues
 from anygemm.cpu.program import CpuProgram
 from anygemm.cpu.settings import get_instruction_set
+from anygemm.cpu.wide import WANTED_BYTES, CpuWideProgram, planes_are_faster
 from anygemm.errors import Unsupported
 
 
@@ -18,7 +22,12 @@ def select(descriptor: GemmDescriptor, preference: Preference) -> Program[Any]:
     check_preference(preference)
     if descriptor.epilogue.gate:
         return GatedProgram(descriptor, lambda each: select(each, preference))
-    return CpuProgram(descriptor, get_instruction_set(), preference.batch_invariant)
+    instruction_set, limit = get_instruction_set(), preference.max_workspace_bytes
+    by_residues = needs_residues(descriptor, preference)
+    if by_residues or planes_are_faster(descriptor, instruction_set):
+        with contextlib.suppress(*[] if by_residues else [Unsupported]):
+            return PanelledProgram(descriptor, lambda each: CpuWideProgram(each, instruction_set), WANTED_BYTES, limit)
+    return CpuProgram(descriptor, instruction_set, preference.batch_invariant)
 
 
 def check_preference(preference: Preference) -> None:

@@ -43,14 +43,16 @@ def format_type(format: Format, meaning: Meaning = Meaning.VALUE) -> str:
     return f"Format<{format.bits}, Family::{family}, {fields}>"
 
 
+def numbers_type(type: str, values: Iterable[int]) -> str:
+    """A list of whole numbers."""
+    return f"Numbers<{type}, {', '.join(f'{value:d}ll' for value in values)}>"
+
+
 @functools.lru_cache(64)
 def _book_type(format: Format) -> str:
-    def numbers(type: str, values: Iterable[int]) -> str:
-        return f"Numbers<{type}, {', '.join(f'{value:d}ll' for value in values)}>"
-
     grid = grid_of(format)
-    values = numbers("u32", value_table(format).view(np.uint32).tolist())
-    codes, limits = numbers("u8", grid.codes.tolist()), numbers("i64", [1 - 2**63, *grid.limits.tolist()])
+    values = numbers_type("u32", value_table(format).view(np.uint32).tolist())
+    codes, limits = numbers_type("u8", grid.codes.tolist()), numbers_type("i64", [1 - 2**63, *grid.limits.tolist()])
     return f"Book<{format.bits}, {values}, {codes}, {limits}, {grid.nan_code}>"
 
 

@@ -5,6 +5,7 @@ import math
 from anygemm.contract.descriptor import simplest_scaling
 from anygemm.contract.operand import Operand
 from anygemm.contract.program import Binding
+from anygemm.contract.rows import Count
 from anygemm.contract.scaling import Scaling, formats_of
 from anygemm.cuda.constants import SUM_TYPES, Constants, config_header, format_type, rounding_constants, scaling_type
 from anygemm.cuda.parameters import (
@@ -26,7 +27,7 @@ from anygemm.formats.scaling import scaling_format
 from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
 
-_THREADS = 256
+_THREADS, _SQUARE_SIDE = 256, 16
 _PLAIN_CODES = ("bit", "signed", "unsigned")  # Families in which each code is the one spelling of its value.
 
 
@@ -77,17 +78,23 @@ def conversion_launch(
     meaning: Meaning = Meaning.VALUE,
     scales: Operand | None = None,
     indices: Storage | None = None,
+    writes_columns: bool = False,
 ) -> Launch:
     """A launch of `passes/convert.cuh`. With `copies`, the codes pass unchanged. `scales` has the source's parts."""
+    sizes: tuple[Count, Count] = source.rows, source.storage.shape[-1]  # Those of a run.
+    if writes_columns:
+        sizes, (source, destination) = sizes[::-1], (each._replace(open_rows=None).mT for each in (source, destination))
     batch, (rows, columns) = source.storage.shape[:-2], source.storage.shape[-2:]
     source_format, destination_format = source.storage.format, destination.storage.format
     reads_runs = source.has_contiguous_rows
     row_stride, column_stride = (abs(stride) for stride in source.storage.strides[-2:])
     rows_are_fast = not reads_runs and rows > 1 and row_stride < column_stride
 
-    # A thread writes 16 bytes, or a whole 32-byte sector where its neighbours are in other rows.
+    # A thread writes 16 bytes. Where its neighbours are in other rows, it takes a whole 32-byte sector, unless the
+    # elements are wide enough for a square of threads to fill its sectors both ways.
     source_bits, destination_bits = (power_of_two(each.bits) for each in (source_format, destination_format))
-    width = (256 if rows_are_fast else 128) // destination_bits
+    is_square = rows_are_fast and source_bits >= 16 and columns * destination_bits >= 128 * _SQUARE_SIDE
+    width = (256 if rows_are_fast and not is_square else 128) // destination_bits
     width = min(width, 512 // source_bits, 128 if reads_runs and copies else 32)
     width = max(width, 8 if source_format.is_packed or destination_format.is_packed else 2)
     height = min(512 // max(width * source_bits, 128), 4) if reads_runs and rows >= 4 else 1
@@ -95,8 +102,9 @@ def conversion_launch(
     extents = ceil_div(columns, width), ceil_div(rows, height)
     fast, slow = reversed(extents) if rows_are_fast else extents
     fast_threads = min(power_of_two(fast), _THREADS if fast % _THREADS == 0 or slow < 4 else 64)
+    fast_threads = min(fast_threads, _SQUARE_SIDE) if is_square else fast_threads
     threads = fast_threads, min(power_of_two(slow), _THREADS // fast_threads)
-    counts = extents[0], ceil_div(source.rows, height)
+    counts = ceil_div(sizes[1], width), ceil_div(sizes[0], height)
     fast_count, slow_count = reversed(counts) if rows_are_fast else counts
     blocks = ceil_div(fast_count, threads[0]), ceil_div(slow_count, threads[1])
     scaling = (scales and scales.scaling) or Scaling()
@@ -123,7 +131,7 @@ def conversion_launch(
         KernelSource("passes/convert.cuh", config_header(constants), architecture),
         math.prod(batch) * blocks[0] * blocks[1],
         threads,
-        [*matrices, *batch_fields(batch), source.rows, columns, *blocks],
+        [*matrices, *batch_fields(batch), *sizes, *blocks],
     )
 
 

@@ -17,6 +17,8 @@ class Memory:
     aligned_64 = 1.27  # The cost of a row that starts on a multiple of 64 bytes, if one on 128 costs 1.
     aligned_32 = 1.44
     aligned_16 = 2.33
+    short_row = 25.0  # Of under 128 bytes, in a conversion.
+    unpacked = 1.75  # The bytes that a conversion writes, if it widens narrow codes to bytes.
     launch = 2350.0  # Of a pass before the main kernel.
     finish = 1900.0  # The same, after it.
     range = 178.0  # Of K, in that pass.
@@ -96,6 +98,7 @@ class SkinnyWeights:
     scales = 12.4  # Of one block.
     byte = 0.0193  # Of the weights.
     activation = 0.156  # Staged.
+    long_chunks = 1.6  # Times that, where lanes read them far apart.
     latency = 290.0  # Of one turn.
     start = 4300.0
 
@@ -103,9 +106,25 @@ class SkinnyWeights:
 class SkinnyStrict:
     """`pipelines/skinny_strict.py`."""
 
-    element = 4.5  # Decoded, in a plane.
+    element = 3.7  # Decoded, in a plane.
+    latency = 5.0  # For each element of a block's range, however many blocks share the SM.
     row = 1.5  # Added to that for each row of the activations.
     start = 4300.0
+
+
+class Direct:
+    """`pipelines/direct.py`. A step is one round of a thread's loads."""
+
+    products = (1.1, 2.2)  # Issue slots for one, by whether its sum has 64 bits.
+    address = 1.5  # Issue slots for a load.
+    load = 1.5  # L1's time for a plane's load,
+    line = 0.55  # and for each line that it touches.
+    result = 3.0  # Stored by a plane,
+    lone_result = 9.0  # or that, if its rows are not aligned.
+    scattered = 1.15  # Memory's time, where each thread streams a row of its own.
+    latency = 900.0
+    overlap = 2.0
+    start = 2400.0
 
 
 class MmaSync:
@@ -113,9 +132,12 @@ class MmaSync:
 
     row = 2.3  # Loaded.
     unhidden = 0.15  # The share of the shorter of two jobs that shows.
-    instruction = 0.3  # Of a plane that decodes.
+    instruction = 0.45  # Of a plane that decodes.
+    narrow_copy = 1.4  # Added for a row, each time that its copies are as many again.
+    bank_conflicts = 0.055  # Added to the multiplications of float32, for each operand that is not turned.
     step = 60.0  # The barrier.
     lonely = 1.3  # With one plane a scheduler.
+    lonely_decoding = 1.12  # The same. A second plane gains less, since decoding and mma.sync hardly overlap.
     byte = 0.05  # Stored.
     tile = 2000.0  # Filling the stages.
     start = 2500.0

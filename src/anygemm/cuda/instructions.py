@@ -61,9 +61,22 @@ INSTRUCTIONS = (
     Instruction("mma.sync", (Format.float16,), Format.float32, _ALL, 0.8),
     Instruction("mma.sync", (Format.tf32,), Format.float32, _ALL, 0.8),
     Instruction("mma.sync", (Format.float64,), Format.float64, _ALL, 4),
+    Instruction("mma.sync", (Format.complex128,), Format.complex128, _ALL, 8),
     Instruction("cuda cores", (Format.int32,), Format.int64, _ALL, 32),
     Instruction("cuda cores", (Format.int64, Format.uint64), Format.int64, _ALL, 40),
     Instruction("cuda cores", (Format.float32,), Format.float32, _ALL, 9),
+    Instruction("cuda cores", (Format.float64,), Format.float64, _ALL, 9),
     Instruction("cuda cores", (Format.complex64,), Format.complex64, _ALL, 18),
     Instruction("cuda cores", (Format.complex128,), Format.complex128, _ALL, 18),
 )
+
+# What CUDA cores multiply with, by the format of their operands, or of their sums where the operands are narrow.
+CUDA_CORE_OPCODES = {
+    Format.int32: "mad.wide.s32",
+    Format.int64: "mad.lo.u64",
+    Format.uint64: "mad.lo.u64",
+    Format.float32: "fma.rn.f32",
+    Format.float64: "fma.rn.f64",
+    Format.complex64: "fma.rn.f32",
+    Format.complex128: "fma.rn.f64",
+}

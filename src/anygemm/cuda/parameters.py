@@ -67,6 +67,10 @@ class Placed(NamedTuple):
         """The widest access to one element."""
         return math.gcd(self.unit, self.storage.slot_bytes)
 
+    def run_constants(self) -> dict[str, int]:
+        """Those with which `Matrix::store_run` writes a result."""
+        return {"OUT_ALIGNMENT": self.element_alignment, "OUT_RUN_ALIGNMENT": self.has_contiguous_rows * self.unit}
+
     def repeated(self, batch: tuple[int, ...]) -> Placed:
         """Broadcast along the batch axes of size one."""
         strides = (*self.strides[:-2], *self.storage.strides[-2:])

@@ -5,19 +5,21 @@ import math
 from typing import NamedTuple
 
 from anygemm.contract.accuracy import Accuracy
-from anygemm.contract.descriptor import Epilogue
+from anygemm.contract.descriptor import Epilogue, ResidueEpilogue
 from anygemm.contract.layout import FULL_ALIGNMENT
 from anygemm.contract.operand import Operands
 from anygemm.contract.program import Pass, Program
 from anygemm.contract.rows import Count, Formula
 from anygemm.contract.sku import KernelSku, gemm_sku
+from anygemm.cuda import strict
 from anygemm.cuda.accuracy import accuracy_of
-from anygemm.cuda.constants import SUM_TYPES, Constants, config_header, format_type, scaling_type
+from anygemm.cuda.constants import SUM_TYPES, Constants, config_header, format_type, numbers_type, scaling_type
 from anygemm.cuda.conversion import conversion_launch, row_counts_launch
 from anygemm.cuda.parameters import Placed, Problem, batch_rank, ceil_div
 from anygemm.cuda.pipelines.kernel import Kernel
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Address, Launch
+from anygemm.cuda.target import Target
 from anygemm.cuda.task import Side
 from anygemm.forks import lazy
 from anygemm.formats.storage import Storage, round_up
@@ -78,8 +80,15 @@ class KernelProgram(Program[Frame]):
         for side in self._task.sides if self._multiplies else ():
             if not self.kernel.reads(side):
                 shape, math_format = (*side.batch, side.rows, side.k), side.widening.math
-                copy, size = scratch_matrix(f"{side.slot}.copy", math_format, shape, side.copy_stride)
-                name = f"{'dequantize' if side.widening.scaling else 'convert'} {side.slot} to K-major {math_format}"
+                slot, order = f"{side.slot}.copy", "K"
+                if side.name in self.kernel.turned_copies:
+                    stride = round_up(side.rows * math_format.bits // 8, 128)
+                    turned, size = scratch_matrix(slot, math_format, (*side.batch, side.k, side.rows), stride)
+                    copy, order = turned.mT, "M" if side.name == "a" else "N"
+                else:
+                    copy, size = scratch_matrix(slot, math_format, shape, side.copy_stride)
+                verb = "dequantize" if side.widening.scaling else "convert"
+                name = f"{verb} {side.slot} to {order}-major {math_format}"
                 passes.append(Pass((name,), functools.partial(self._convert, side, copy), {copy.address.slot: size}))
             if self._task.route.uses_row_counts:
                 passes.append(self.counting_pass(side))
@@ -101,6 +110,8 @@ class KernelProgram(Program[Frame]):
         scales = frame.given[side.slot]._replace(scaling=widening.scaling) if widening.scaling else None
         copy = frame.placed[side.slot] = copy._replace(open_rows=source.open_rows)
         architecture = self._task.target.architecture
+        if side.name in self.kernel.turned_copies:
+            return [conversion_launch(source, copy, architecture, copies=True, writes_columns=True)]
         return [
             conversion_launch(
                 source, copy, architecture, copies=widening.keeps_bits, meaning=widening.meaning, scales=scales
@@ -140,6 +151,7 @@ class KernelProgram(Program[Frame]):
         route, d = self._task.route, self._task.descriptor
         epilogue = Epilogue() if raw else d.epilogue
         c = problem.c if epilogue.c_format else None
+        moduli = epilogue.moduli if isinstance(epilogue, ResidueEpilogue) else (0,)
         scalings = {}
         for operand in self._task.operands:
             # With K = 0 there may be no scales to read, and the sum is zero anyway.
@@ -161,6 +173,8 @@ class KernelProgram(Program[Frame]):
             "ACTIVATION": f"Activation::{(epilogue.activation or 'none').upper()}",
             "USES_ROW_COUNTS": route.uses_row_counts and self._multiplies and not raw,
             "SIGN_PRODUCT": route.bit_op == "sign" and not raw,
+            "Moduli": numbers_type("int", moduli),
+            "Inverses": numbers_type("int", (each and round(2**32 / each) for each in moduli)),
             "SUM_EXPONENT": 0 if raw else route.sum_exponent,
             "GROUPED": d.grouped,
             "GATED": d.epilogue.gate,
@@ -232,22 +246,35 @@ class CudaProgram(KernelProgram):
         return [self._finish_launch(self.problem(frame)._replace(a=None, b=None))]
 
     def _finish_launch(self, problem: Problem) -> Launch:
-        task, d = self._task, self._task.descriptor
-        accumulator, packs = task.route.accumulator, problem.out.storage.packed_axis is not None
-        width = _FINISH_RUN if packs else 128 // accumulator.bits
+        task, accumulator, run = self._task, self._task.route.accumulator, self.kernel.run_splits
+        teams = strict.finish_teams(ceil_div(problem.splits, run))
         constants = {
             **self.epilogue_constants(problem),
             "SumFormat": format_type(accumulator),
-            "TotalFormat": format_type(Format.int64 if d.k > task.route.longest_sum else accumulator),
-            # ml_dtypes gives each narrow value a byte.
-            "OutSlot": format_type(Format.uint8 if d.out_format.is_packed and not packs else d.out_format),
-            "OUT_ALIGNMENT": problem.out.element_alignment,
-            "WIDTH": width,
-            "THREADS": _FINISH_THREADS,
+            "TotalFormat": format_type(Format.int64 if problem.k > task.route.longest_sum else accumulator),
+            "RUN_SPLITS": run,
+            "TEAMS": teams,
         }
-        threads = math.prod(task.result_batch) * problem.m * ceil_div(d.n, width)
-        source = KernelSource("passes/finish.cuh", config_header(constants), task.target.architecture)
-        return Launch(source, ceil_div(threads, _FINISH_THREADS), (_FINISH_THREADS, 1), problem.fields())
+        return finish_launch("passes/finish.cuh", problem, constants, task.target, 128 // accumulator.bits, teams)
+
+
+def finish_launch(
+    file: str, problem: Problem, constants: Constants, target: Target, width: int, teams: int = 1
+) -> Launch:
+    """A launch of a kernel that is built on `passes/result_run.cuh`. `teams` threads share each run."""
+    out, packs = problem.out.storage.format, problem.out.storage.packed_axis is not None
+    width = _FINISH_RUN if packs else width
+    constants = {
+        **constants,
+        # ml_dtypes gives each narrow value a byte.
+        "OutSlot": format_type(Format.uint8 if out.is_packed and not packs else out),
+        **problem.out.run_constants(),
+        "WIDTH": width,
+        "THREADS": _FINISH_THREADS,
+    }
+    runs = (1 if problem.offsets else math.prod(problem.batch)) * problem.m * ceil_div(problem.n, width)
+    source, across = KernelSource(file, config_header(constants), target.architecture), _FINISH_THREADS // teams
+    return Launch(source, ceil_div(runs, across), (across, teams), problem.fields())
 
 
 def _distinct(side: Side, frame: Frame) -> Placed:

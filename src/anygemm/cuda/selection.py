@@ -8,19 +8,22 @@ from typing import Any
 
 from anygemm.contract.descriptor import Epilogue, GemmDescriptor, changed, with_m
 from anygemm.contract.gating import GatedProgram
+from anygemm.contract.panels import PanelledProgram
 from anygemm.contract.preference import Pipeline, Preference
 from anygemm.contract.program import Program
+from anygemm.contract.residues import needs_residues
 from anygemm.cuda.decoders import decoder_for
 from anygemm.cuda.instructions import Unit
-from anygemm.cuda.ladder import is_layer, rung_of
+from anygemm.cuda.ladder import is_layer, may_take_planes, rung_of
 from anygemm.cuda.parameters import power_of_two
-from anygemm.cuda.pipelines import mma_sync, skinny, skinny_strict, skinny_weights, weight_only, wgmma
+from anygemm.cuda.pipelines import direct, mma_sync, skinny, skinny_strict, skinny_weights, weight_only, wgmma
 from anygemm.cuda.pipelines.kernel import MOST_ROWS, Kernel
 from anygemm.cuda.program import CudaProgram
 from anygemm.cuda.routes import Route, find_route
 from anygemm.cuda.scaling import applies_at_promotion, scale_splits
 from anygemm.cuda.target import Target
 from anygemm.cuda.task import Task
+from anygemm.cuda.wide import WANTED_BYTES, CudaWideProgram
 from anygemm.errors import Unsupported
 from anygemm.formats.table import Format
 
@@ -35,14 +38,43 @@ _PIPELINES: dict[Pipeline, tuple[Container[Unit], Sequence[Callable[[Task], Iter
     "mma_sync": (mma_sync.UNITS, [mma_sync.candidates]),
     "skinny": (skinny.UNITS, [skinny.candidates, skinny_weights.candidates, skinny_strict.candidates]),
     "weight_only": (weight_only.UNITS, [weight_only.candidates]),
+    "direct": (direct.UNITS, [direct.candidates]),
 }
 
 
 def select(descriptor: GemmDescriptor, target: Target, preference: Preference) -> Program[Any]:
     """The fastest program that the preference allows, by the cost model. M counts as the top of its rung."""
-    if descriptor.epilogue.gate and not _fuses_gate(descriptor, target, preference):
-        return GatedProgram(descriptor, lambda each: _one_kernel(each, target, preference))
-    return _one_kernel(descriptor, target, preference)
+    by_residues = needs_residues(descriptor, preference)
+    if descriptor.epilogue.gate and (by_residues or not _fuses_gate(descriptor, target, preference)):
+        return GatedProgram(descriptor, lambda each: select(each, target, preference))
+    if by_residues:
+        return _by_planes(descriptor, target, preference)
+    if not may_take_planes(descriptor) or descriptor.epilogue.gate:
+        return _one_kernel(descriptor, target, preference)
+    timed: list[tuple[float, Program[Any]]] = []
+    with contextlib.suppress(Unsupported):
+        planes = _by_planes(descriptor, target, preference)
+        timed.append((sum(count * panel.cycles() for panel, count in planes.panels), planes))
+    with contextlib.suppress(*[Unsupported] * len(timed)):
+        plain = _one_kernel(descriptor, target, preference)
+        timed.append((plain.kernel.cycles(), plain))
+    return min(timed, key=lambda each: each[0])[1]
+
+
+def _by_planes(descriptor: GemmDescriptor, target: Target, preference: Preference) -> PanelledProgram[CudaWideProgram]:
+    """The preference's kernel is that of the int8 products. Its limit is on all the passes together."""
+    _check_sizes(descriptor)
+    for_planes = dataclasses.replace(preference, max_workspace_bytes=None)
+
+    def panel(each: GemmDescriptor) -> CudaWideProgram:
+        return CudaWideProgram(each, target, lambda planes: CudaProgram(choose(planes, target, for_planes)))
+
+    return PanelledProgram(descriptor, panel, WANTED_BYTES, preference.max_workspace_bytes)
+
+
+def _check_sizes(descriptor: GemmDescriptor) -> None:
+    if max(descriptor.m, descriptor.n) > MOST_ROWS:
+        raise Unsupported(f"M and N are {descriptor.m:,} and {descriptor.n:,}; on a GPU each stops at {MOST_ROWS:,}")
 
 
 def _fuses_gate(descriptor: GemmDescriptor, target: Target, preference: Preference) -> bool:
@@ -60,8 +92,7 @@ def _fuses_gate(descriptor: GemmDescriptor, target: Target, preference: Preferen
 
 
 def _one_kernel(descriptor: GemmDescriptor, target: Target, preference: Preference) -> CudaProgram:
-    if max(descriptor.m, descriptor.n) > MOST_ROWS:
-        raise Unsupported(f"M and N are {descriptor.m:,} and {descriptor.n:,}; on a GPU each stops at {MOST_ROWS:,}")
+    _check_sizes(descriptor)
     limit, smallest = preference.max_workspace_bytes, None
     if limit is None:
         kernel = choose(with_m(descriptor, rung_of(descriptor.m, descriptor, preference)[-1]), target, preference)
@@ -95,8 +126,10 @@ def candidates(descriptor: GemmDescriptor, target: Target, preference: Preferenc
     except Unsupported:
         kernels = _kernels("mma_sync", descriptor, target, preference)
     # Two pipelines may round a float sum differently, so `batch_invariant` keeps to one.
-    if not preference.batch_invariant or descriptor.sum_format.is_integer:
-        for pipeline in ("skinny", "weight_only"):
+    task = kernels[0].task
+    if task.is_strict or not preference.batch_invariant or descriptor.sum_format.is_integer:
+        others: tuple[Pipeline, ...] = ("skinny", "weight_only", "direct")
+        for pipeline in others if direct.is_worth_listing(task) else others[:-1]:
             with contextlib.suppress(Unsupported):
                 kernels += _kernels(pipeline, descriptor, target, preference)
     return kernels

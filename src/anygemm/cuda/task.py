@@ -5,8 +5,9 @@ import math
 from dataclasses import dataclass
 
 from anygemm.contract.descriptor import GemmDescriptor
-from anygemm.contract.layout import FULL_ALIGNMENT, Layout
+from anygemm.contract.layout import FULL_ALIGNMENT, Layout, Order
 from anygemm.contract.preference import Preference
+from anygemm.cuda import strict
 from anygemm.cuda.decoders import Decoder, decoder_for
 from anygemm.cuda.parameters import ceil_div
 from anygemm.cuda.routes import Route, Widening
@@ -16,9 +17,7 @@ from anygemm.forks import lazy
 from anygemm.formats.storage import round_up
 from anygemm.formats.table import Format
 
-# Strict float32 sums a longer K in ranges of this length, whatever the other sizes: its bits stay stable,
-# and a long, thin product still has work for many SMs.
-STRICT_RANGE = 16384
+_MOST_CHAINS_BYTES = 1 << 27  # For the sums of single chains, where they only even out the last wave.
 
 
 @dataclass(frozen=True)
@@ -39,10 +38,15 @@ class Side:
         """Where a run finds it."""
         return "gate" if self.is_gate else self.name
 
+    @property
+    def k_major_order(self) -> Order:
+        """The order of a layout that is contiguous along K."""
+        return "row" if self.name == "a" else "column"
+
     @lazy
     def is_k_major(self) -> bool:
         """Whether each row is a bit stream that starts on 16 bytes and has no padding bits."""
-        order, axis = ("row", -1) if self.name == "a" else ("column", -2)
+        order, axis = self.k_major_order, -1 if self.name == "a" else -2
         source = self.widening.source
         whole = not source.is_packed or (self.layout.packed_axis == axis and self.k * source.bits % 8 == 0)
         return self.layout.order == order and self.layout.alignment >= FULL_ALIGNMENT and whole
@@ -91,6 +95,7 @@ class Task:
     target: Target
     preference: Preference
     route: Route
+    is_one_chain: bool = False  # Each sum must take all of its products one after another, in the order of K.
 
     @lazy
     def operands(self) -> tuple[Side, Side]:
@@ -179,11 +184,16 @@ class Task:
         k = self.descriptor.k
         steps = max(ceil_div(k, step_elements), 1)
         longest = steps
-        has_strict_ranges = self.is_strict and k > 2 * STRICT_RANGE
+        if self.is_one_chain:
+            return [(1, steps)]
+        has_strict_ranges = self.is_strict and strict.range_count(k) > 1
         if self.b_count > 1:  # The pass that adds the ranges has one sum for each element.
             return [] if has_strict_ranges or k > self.route.longest_sum else [(1, steps)]
-        if has_strict_ranges:
-            return [(ceil_div(k, STRICT_RANGE), STRICT_RANGE // step_elements)]
+        if self.is_strict:
+            by_ranges = strict.range_count(k), min(strict.range_length(k) // step_elements, steps)
+            by_chains = ceil_div(k, strict.CHAIN), strict.CHAIN // step_elements
+            is_useful = most_useful > by_ranges[0] or 4 * self.result_elements * by_chains[0] <= _MOST_CHAINS_BYTES
+            return [by_ranges, by_chains] if is_useful and k > strict.CHAIN else [by_ranges]
         if k > self.route.longest_sum:
             longest = int(self.route.longest_sum) // step_elements
         counts = [ceil_div(steps, longest)]

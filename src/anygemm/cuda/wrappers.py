@@ -6,6 +6,7 @@ from anygemm.formats.table import Format
 
 _PTX_TYPES = {Format.bin: "b1", Format.float16: "f16", Format.bfloat16: "bf16", Format.float32: "f32"}
 _PTX_TYPES[Format.float64] = "f64"
+_DOUBLES = (Format.float64, Format.complex128)
 _CONSTRAINTS = {Format.int32: "r", Format.float32: "f", Format.float64: "d"}
 
 
@@ -50,10 +51,11 @@ INLINE void mma(MmaSum (&d)[{count}], {a}, u64 b, bool accumulate) {{
 
 def mma_sync_name(route: Route, capability: int, swapped: bool = False) -> str:
     """The PTX instruction, without its `mma.sync.aligned`. With `swapped`, b is on the 16-row side."""
+    if route.accumulator in _DOUBLES:
+        return f"m{8 if capability < 90 else 16}n8k4.row.col.f64.f64.f64.f64"
     operands = (route.b.math, route.a.math) if swapped else (route.a.math, route.b.math)
     types = ".".join(_ptx_type(each) for each in (route.accumulator, *operands, route.accumulator))
-    rows = 8 if route.accumulator is Format.float64 and capability < 90 else 16
-    name = f"m{rows}n8k{route.instruction.depth}.row.col.{types}"
+    name = f"m16n8k{route.instruction.depth}.row.col.{types}"
     if route.instruction.popcount:
         return f"{name}.{'xor' if route.counts_differences and 'xor' in route.instruction.popcount else 'and'}.popc"
     return name
@@ -61,21 +63,25 @@ def mma_sync_name(route: Route, capability: int, swapped: bool = False) -> str:
 
 def mma_sync_wrapper(route: Route, capability: int, promotes: bool, swapped: bool = False) -> str:
     """`mma(sums, a, b)` for 16 x 8 sums and 32 bytes of K."""
-    name = mma_sync_name(route, capability, swapped)
+    name, has_doubles = mma_sync_name(route, capability, swapped), route.accumulator in _DOUBLES
 
     def issue(sums: list[str], a: list[str], b: list[str]) -> str:
         places = iter(range(16))
         d_list, a_list, b_list = ("{" + ", ".join(f"%{next(places)}" for _ in each) + "}" for each in (sums, a, b))
-        outputs = ", ".join(f'"+{_CONSTRAINTS[route.accumulator]}"({each})' for each in sums)
-        inputs = ", ".join(f'"{"d" if route.accumulator is Format.float64 else "r"}"({each})' for each in a + b)
+        outputs = ", ".join(f'"+{"d" if has_doubles else _CONSTRAINTS[route.accumulator]}"({each})' for each in sums)
+        inputs = ", ".join(f'"{"d" if has_doubles else "r"}"({each})' for each in a + b)
         return (
             f'asm volatile("mma.sync.aligned.{name} {d_list}, {a_list}, {b_list}, {d_list};" : {outputs} : {inputs});'
         )
 
     d, a, b, part = ([f"{array}[{i}]" for i in range(size)] for array, size in zip("dabp", (4, 4, 2, 4), strict=True))
-    if route.accumulator is Format.float64:
-        a, b = [f"__hiloint2double(a[{i + 2}], a[{i}])" for i in (0, 1)], ["__hiloint2double(b[1], b[0])"]
-        lines = [issue(d, a, b)] if name.startswith("m16") else [issue(d[:2], a[:1], b), issue(d[2:], a[1:], b)]
+    members = (".re", ".im") if route.accumulator is Format.complex128 else ("",)
+    if has_doubles:
+        a, lines = [f"__hiloint2double(a[{i + 2}], a[{i}])" for i in (0, 1)], []
+        for place, member in enumerate(members):
+            sums, b = [each + member for each in d], [f"__hiloint2double(b[{2 * place + 1}], b[{2 * place}])"]
+            is_tall = name.startswith("m16")
+            lines += [issue(sums, a, b)] if is_tall else [issue(sums[:2], a[:1], b), issue(sums[2:], a[1:], b)]
     elif route.counts_differences and name.endswith("and.popc"):
         # Two ANDs are four times as fast as the emulated XOR.
         lines = [issue(d, a, [f"~{each}" for each in b]), issue(d, [f"~{each}" for each in a], b)]
@@ -83,7 +89,10 @@ def mma_sync_wrapper(route: Route, capability: int, promotes: bool, swapped: boo
         lines = ["Sum p[4] = {};", issue(part, a, b), "UNROLL for (int i = 0; i < 4; ++i) d[i] += p[i];"]
     else:
         lines = [issue(d, a, b)]
-    return "\n  ".join(["INLINE void mma(Sum* d, const u32 (&a)[4], const u32 (&b)[2]) {", *lines]) + "\n}"
+    return (
+        "\n  ".join([f"INLINE void mma(Sum* d, const u32 (&a)[4], const u32 (&b)[{2 * len(members)}]) {{", *lines])
+        + "\n}"
+    )
 
 
 def _ptx_type(format: Format) -> str:

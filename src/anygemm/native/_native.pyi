@@ -290,6 +290,53 @@ class Operand:
         panel_bytes: int,
     ) -> None: ...
 
+class Splitter:
+    def __init__(
+        self, *, planes: Sequence[Sequence[int]], squares_bits: int, is_signed: bool, uses_avx2: bool
+    ) -> None: ...
+    def split(
+        self,
+        source: Matrix,
+        address: int,
+        number: Number,
+        shape: Sequence[int],
+        values: tuple[int, int],
+        planes: tuple[int, int],
+        plane_stride: int,
+        magnitudes: tuple[int, int],
+        facts: int,
+        /,
+    ) -> None: ...
+
+class Rebuilder:
+    def __init__(
+        self,
+        *,
+        moduli: Sequence[int],
+        weights: Sequence[int],
+        fractions: Sequence[int],
+        period: Sequence[int],
+        fraction_bits: int,
+        has_long_sums: bool,
+        tolerance: float,
+        uses_avx2: bool,
+    ) -> None: ...
+    def rebuild(
+        self,
+        epilogue: Epilogue,
+        number: Number,
+        shape: Sequence[int],
+        sums: tuple[int, int],
+        plane_stride: int,
+        sizes: tuple[int, int],
+        facts: Sequence[int],
+        values: Sequence[tuple[int, int]],
+        out_c_bias: Sequence[int],
+        alpha: complex,
+        beta: complex,
+        /,
+    ) -> None: ...
+
 class Nest:
     def __init__(
         self,

@@ -283,6 +283,8 @@ void bind_nest(nb::module_& module) {
 
 }  // namespace
 
+void with_team(int threads, const std::function<bool(Team&)>& work) { run_released(threads, work); }
+
 void bind_cpu(nb::module_& module) {
     module.def("limit_threads", [](int count) { most_threads = count; });
     bind_enums(module);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 
 #include "kernel.h"
 
@@ -33,5 +34,8 @@ private:
     void* context_;
     Clock::time_point last_asked_ = Clock::now();
 };
+
+// Runs `work` without the GIL, on up to that many threads, and raises what a signal handler raised meanwhile.
+void with_team(int threads, const std::function<bool(Team&)>& work);
 
 }  // namespace anygemm

@@ -10,7 +10,7 @@ from anygemm.contract.planes import InputLoadFlow, PlaneFlowPartition
 from anygemm.contract.preference import Pipeline, Preference
 from anygemm.contract.rows import Count
 from anygemm.contract.scaling import Scaling
-from anygemm.cuda import costs
+from anygemm.cuda import costs, strict
 from anygemm.cuda.constants import Constants
 from anygemm.cuda.decoders import Decoder
 from anygemm.cuda.parameters import Placed, Problem, ceil_div
@@ -41,6 +41,7 @@ class Kernel(abc.ABC):
     split_steps: int
     cluster: int = 1
     cluster_axis: Axis = "M"
+    turned_copies: tuple[str, ...] = ()  # The operands that a pass makes contiguous along M or N.
 
     @abc.abstractmethod
     def reads(self, operand: Side) -> bool:
@@ -76,7 +77,14 @@ class Kernel(abc.ABC):
     @property
     def needs_finish(self) -> bool:
         """Whether it leaves raw sums in the workspace, for `passes/finish.cuh`."""
-        return self.splits != 1 or self.task.descriptor.out_format.is_packed
+        return self.splits != 1 or self.task.is_one_chain or self.task.descriptor.out_format.is_packed
+
+    @property
+    def run_splits(self) -> int:
+        """How many neighbouring splits that pass adds first: the chains of a range of strict float32."""
+        k = self.task.descriptor.k
+        cuts_chains = self.task.is_strict and self.splits > strict.range_count(k)
+        return strict.range_length(k) // strict.CHAIN if cuts_chains else 1
 
     @property
     def stored_format(self) -> Format:
@@ -149,12 +157,17 @@ class Kernel(abc.ABC):
         stored = task.result_elements * self.splits * self.stored_format.bits / 8
         moved, passes = cost.stored * stored, 0.0
         if self.needs_finish:
-            passes += cost.finish + cost.range * self.splits + cost.finished * stored / bandwidth
+            teams = strict.finish_teams(ceil_div(self.splits, self.run_splits))
+            passes += cost.finish + cost.range * self.splits / teams + cost.finished * stored / bandwidth
         for operand in task.sides:
             own, widened = operand.sizes
             reads = self.reads(operand)
             moved += (own if reads else widened) * (task.live_share if operand.name == "b" else 1)
-            passes += 0 if reads else cost.launch + (own + widened) / bandwidth
+            if not reads:
+                short_rows = (operand.row_bytes < 128) * own / max(operand.row_bytes, 1)
+                unpacks = operand.widening.source.is_packed and operand.widening.math.bits == 8
+                written = widened * (cost.unpacked if unpacks else 1)
+                passes += cost.launch + (own + written + cost.short_row * cost.rate * short_rows) / bandwidth
             passes += cost.launch + widened / bandwidth if task.route.uses_row_counts else 0
         return (
             overlapped(self.busy_cycles(), moved / bandwidth, cost.overlap)

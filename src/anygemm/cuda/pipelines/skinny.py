@@ -217,7 +217,7 @@ def is_a_wide(task: Task) -> bool:
 def candidates(task: Task) -> Iterator[SkinnyKernel]:
     """Every block size and cut of K."""
     wide_is_a = is_a_wide(task)
-    if task.route.instruction.unit != "mma.sync":
+    if task.route.instruction.unit != "mma.sync" or task.route.accumulator.family == "complex":
         return
     for tile_wide, rounds in _SHAPES:
         for planes in (4, 8) if task.route.accumulator.bits == 64 else (4, 8, 16):

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from anygemm.cuda import costs
+from anygemm.cuda import costs, strict
 from anygemm.cuda.constants import Constants, config_header
 from anygemm.cuda.decoders import has_regular_blocks, weight_constants
 from anygemm.cuda.parameters import Problem, ceil_div, power_of_two
@@ -39,7 +39,7 @@ class SkinnyStrictKernel(ThinKernel):
 
     def busy_cycles(self) -> float:
         cost, waves = costs.SkinnyStrict, ceil_div(self.blocks, self.task.target.multiprocessors)
-        return waves * self.split_steps * _STEP * (cost.element + cost.row * self.tile_thin)
+        return self.split_steps * _STEP * (waves * (cost.element + cost.row * self.tile_thin) + cost.latency)
 
     @property
     def start_cycles(self) -> float:
@@ -53,13 +53,14 @@ class SkinnyStrictKernel(ThinKernel):
             **weight_constants(wide.widening, wide.scales.block),
             "THREADS": _THREADS,
             "STEP": _STEP,
+            "CHAIN": strict.CHAIN,
         }
         source = KernelSource("weights/skinny_strict.cuh", config_header(constants), self.task.target.architecture)
         return Launch(source, self.grid(problem), (_THREADS, 1), problem.fields())
 
 
 def candidates(task: Task) -> Iterator[SkinnyStrictKernel]:
-    """The one kernel, for a product on CUDA cores."""
+    """Each cut of K, for a product on CUDA cores."""
     if task.route.instruction.unit != "cuda cores":
         return
     kernel = SkinnyStrictKernel(task=task, wide_is_a=is_a_wide(task), splits=1, split_steps=1)
@@ -72,5 +73,5 @@ def candidates(task: Task) -> Iterator[SkinnyStrictKernel]:
             f"the skinny pipeline has no instruction for {pair}; on CUDA cores it takes only float32 against "
             "weights of up to 8 bits, whose rows are whole multiples of 16 bytes"
         )
-    for splits, split_steps in task.split_choices(_STEP, 1):
+    for splits, split_steps in task.split_choices(_STEP, 8 * task.target.multiprocessors // max(kernel.blocks, 1)):
         yield dataclasses.replace(kernel, splits=splits, split_steps=split_steps)

@@ -111,6 +111,7 @@ class SkinnyWeightsKernel(ThinKernel):
         decoding = turns * self.step_elements * per_element * ceil_div(self.row_planes * self.teams, 4)
         streaming = self.tile_wide * elements * wide.widening.source.bits / 8 * cost.byte
         staging = self.thin_rows * elements * cost.activation  # Every SM wants the same activations at once.
+        staging *= cost.long_chunks if self.chunks[0] > 32 else 1
         block = decoding + streaming + staging + turns * cost.latency
         return ceil_div(self.blocks, self.task.target.multiprocessors) * block
 

@@ -38,4 +38,5 @@ NB_MODULE(_native, module) {
     anygemm::bind_views(module);
     anygemm::bind_calls(module);
     anygemm::bind_cpu(module);
+    anygemm::bind_residues(module);
 }

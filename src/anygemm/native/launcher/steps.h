@@ -17,7 +17,7 @@ namespace nb = nanobind;
 using Pointer = std::uintptr_t;
 using Scalar = std::complex<double>;
 // One of a run's pointers, or -1 for none, and what is added to it.
-using Place = std::pair<int, Pointer>;
+using Place = std::pair<int, std::intptr_t>;
 
 // All that changes from one run to the next.
 struct Run {
@@ -55,6 +55,7 @@ private:
 void bind_steps(nb::module_& module);
 void bind_launches(nb::module_& module);
 void bind_views(nb::module_& module);
+void bind_residues(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_cpu(nb::module_& module);
 

@@ -38,12 +38,30 @@ template <class Real> INLINE Complex<Real> plus(Complex<Real> a, Complex<Real> b
   return {plus(a.re, b.re), plus(a.im, b.im)};
 }
 
+INLINE float multiply_add(float a, float b, float sum) { return __fmaf_rn(a, b, sum); }
+INLINE double multiply_add(double a, double b, double sum) { return __fma_rn(a, b, sum); }
+
+template <class A, class B, class T> requires is_integer<T> INLINE T multiply_add(A a, B b, T sum) {
+  return u64(i64(a)) * u64(i64(b)) + u64(sum);
+}
+
+template <class Real> INLINE Complex<Real> multiply_add(Complex<Real> a, Complex<Real> b, Complex<Real> sum) {
+  return {fma(-a.im, b.im, fma(a.re, b.re, sum.re)), fma(a.im, b.re, fma(a.re, b.im, sum.im))};
+}
+
 // ---- Decoding
 
 INLINE float decode_half(u32 code) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(code)));
   return value;
+}
+
+// Two at once, from Ada on.
+INLINE u32 e4m3_to_halves(u16 codes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
 }
 
 template <class F> INLINE float decode_float(u32 code) {

@@ -65,4 +65,12 @@ struct Matrix {
       }
     }
   }
+
+  // The same, with wide stores for a whole run. RUN_ALIGNMENT divides the start of each row, or is 0 if rows have gaps.
+  template <int ALIGNMENT, int RUN_ALIGNMENT, class F, int COUNT>
+  INLINE void store_run(char* start, i64 row, i64 column, const Run<F, COUNT>& run, int count) const {
+    if constexpr (RUN_ALIGNMENT > 0 && F::bits >= 8)
+      if (count >= COUNT) return run.template store<common_unit(RUN_ALIGNMENT, COUNT * F::bytes)>(start + row * row_stride + column * F::bytes);
+    store<ALIGNMENT>(start, row, column, run, count);
+  }
 };

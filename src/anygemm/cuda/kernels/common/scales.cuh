@@ -94,6 +94,7 @@ template <class S, class Real> class ScaleReader {
 
   template <class F> static INLINE Real value(Code<F> code, Real if_absent) {
     if constexpr (is_same<F, Absent>) return if_absent;
+    else if constexpr (has_pair_instruction<F> && F::exponent_bits == 4) return decode_half(e4m3_to_halves(code));
     else return Real(decode<F>(code));
   }
 };

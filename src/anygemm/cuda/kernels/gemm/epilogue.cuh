@@ -1,5 +1,6 @@
 // From a sum to the value that gets encoded: the steps of the contract, each rounded by itself.
 #pragma once
+#include "common/residues.cuh"
 #include "gemm/problem.cuh"
 
 using Scalar = Value<EpilogueFormat>;
@@ -27,6 +28,7 @@ class Epilogue {
   const Scalar alpha, beta;
   const bool reads_c;
   const char* const c_start;
+  const Modulus modulus;  // For a plane of a wide product.
 
   INLINE int count(const Matrix& counts, int index) const {
     return USES_ROW_COUNTS ? reinterpret_cast<const int*>(counts.start(problem.batch, batch))[index] : 0;
@@ -72,7 +74,8 @@ class Epilogue {
         alpha(from_parts<Scalar>(problem.alpha)),
         beta(from_parts<Scalar>(problem.beta)),
         reads_c(HAS_C && (problem.beta[0] != 0 || problem.beta[1] != 0)),
-        c_start(problem.c.start(problem.batch, batch)) {}
+        c_start(problem.c.start(problem.batch, batch)),
+        modulus{Moduli::at(batch % Moduli::count), Inverses::at(batch % Moduli::count)} {}
 
   // Positions past an edge repeat the last row or column, so that a tile needs no other bounds check.
   INLINE RowTerms row_terms(int row) const {
@@ -94,7 +97,9 @@ class Epilogue {
   template <class T> INLINE auto apply(T raw, int row, int column, RowTerms row_terms, ColumnTerms column_terms, T gate = {}) const {
     const auto sum = remove_steps(finish_bits(raw, row_terms, column_terms));
     constexpr bool HAS_STEPS = HAS_ALPHA || HAS_C || HAS_BIAS || ACTIVATION != Activation::NONE || GATED;
-    if constexpr (!ALateScaling::any && !BLateScaling::any && !HAS_STEPS) {
+    if constexpr (Moduli::constant(0) > 0) {
+      return modulus.byte_of(sum);
+    } else if constexpr (!ALateScaling::any && !BLateScaling::any && !HAS_STEPS) {
       return sum;
     } else {
       Scalar x = scaled(sum, row_terms.scale, column_terms.scale);

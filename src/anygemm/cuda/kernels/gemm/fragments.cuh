@@ -1,6 +1,6 @@
-// The two ways in which a plane of the `mma_sync` pipeline multiplies one stage: on tensor cores, or on CUDA cores.
-// Both leave their sums as strips, call `refill` for each quarter of the coming copies, and call `await_next`
-// once they have read the whole stage.
+// How a stage of the `mma_sync` pipeline is laid out, and how a plane multiplies one on tensor cores.
+// A multiplier calls `refill` for each quarter of the coming copies, and `await_next` once it has read the whole stage.
+// After `end`, its sums are strips.
 #pragma once
 #include "gemm/schedule.cuh"
 
@@ -13,11 +13,33 @@ INLINE constexpr int eight_row(int j) { return j / (EIGHTS / B_COUNT) * OUT_N + 
 // The offset of a byte of a row. Rows 8 apart are swizzled alike, so a lane adds constants to one offset.
 INLINE u32 staged(int row, int byte) { return swizzle<STEP_BYTES>(row * STEP_BYTES + byte); }
 
-template <class T> INLINE T read_shared(u32 offset) { return *reinterpret_cast<const T*>(shared + offset); }
+// A turned operand is contiguous along M or N, and is staged so: this is a byte of the ROWS elements at one place along K.
+// A swizzle keeps those that a tensor core reads together in different banks: see `read_double`.
+template <class F, int ROWS> INLINE u32 staged_turned(int k, int byte) {
+  const int along = k * F::bytes;
+  return along * ROWS + (byte ^ (ON_TENSOR_CORES ? (along & 64) | (along & 8) * 4 : 0));
+}
 
-// ldmatrix would tear doubles apart. Any order of K will do, and this one has no bank conflicts.
-INLINE u32 staged_double(int first_row, int slice) {
-  return staged(first_row + lane_index() / 4, (lane_index() & 2) * 32 + (lane_index() & 1) * 8 + slice * 16);
+// The compiler puts a constant into the instruction only if it comes last.
+template <class T> INLINE T read_shared(u32 offset, int constant = 0) {
+  u32 address = shared_address(shared) + offset;
+  asm("" : "+r"(address));
+  return *reinterpret_cast<const T*>(static_cast<const char*>(__cvta_shared_to_generic(address)) + constant);
+}
+
+// A complex product is two real ones over the same rows of a, with twice the K. Their b are (re, -im) and (im, re).
+constexpr bool HAS_DOUBLES = is_same<Sum, double> || is_same<Sum, Complex<double>>;
+using ColumnFragment = u32[is_complex<Sum> ? 4 : 2];
+
+// ldmatrix would tear doubles apart. This reads one of row `first + eight`, in matrices of ROWS rows from START on, or with
+// `other_part`, its neighbour. Unless the order of K matters, it takes one that has no bank conflicts.
+template <int ROWS, bool IS_TURNED, int START> INLINE uint2 read_double(u32 stage, int first, int eight, int slice, bool other_part = false) {
+  const int t = lane_index() % 4 ^ other_part, row = first + lane_index() / 4;
+  const int byte = IS_ONE_CHAIN ? 32 * slice + 8 * t : (t & 2) * 32 + (t & 1) * 8;
+  if constexpr (!IS_TURNED) return read_shared<uint2>(stage + (staged(row, byte) ^ !IS_ONE_CHAIN * 16 * slice), START + eight * STEP_BYTES);
+  constexpr int SIZE = larger(AFormat::bytes, 8), LINE_ROWS = 128 / SIZE;
+  const u32 own = staged_turned<AFormat, ROWS>(byte / SIZE, (row + eight % LINE_ROWS) * SIZE + byte % SIZE);
+  return read_shared<uint2>(stage + own, START + (eight / ROWS * STEP_BYTES + 16 * slice) * ROWS + eight % ROWS / LINE_ROWS * 128);
 }
 
 // A plane's columns of a b that is staged in the instruction's format. `weights/mma_sync.cuh` has the other kind.
@@ -25,17 +47,18 @@ class PlainColumns {
   const int row;
 
  public:
-  INLINE PlainColumns(const Problem&, const Tile&, int column) : row(TILE_M + column) {}
+  INLINE PlainColumns(const Problem&, const Tile&, int column) : row(column) {}
 
-  INLINE void fetch(u32 (&b)[EIGHTS][2], u32 stage, int slice) const {
+  INLINE void fetch(ColumnFragment (&b)[EIGHTS], u32 stage, int slice) const {
     const int lane = lane_index();
-    if constexpr (is_same<Sum, double>) {
-      UNROLL for (int j = 0; j < EIGHTS; ++j) {
-        const uint2 bits = read_shared<uint2>(stage + staged_double(row, slice) + eight_row(j) * STEP_BYTES);
-        b[j][0] = bits.x, b[j][1] = bits.y;
-      }
+    if constexpr (HAS_DOUBLES) {
+      UNROLL for (int j = 0; j < EIGHTS; ++j)
+        UNROLL for (int part = 0; part <= is_complex<Sum>; ++part) {
+          const uint2 bits = read_double<OUT_N, B_TURNED, TILE_M * STEP_BYTES>(stage, row, eight_row(j), slice, part);
+          b[j][2 * part] = bits.x, b[j][2 * part + 1] = bits.y ^ (is_complex<Sum> && part == 0 ? lane << 31 : 0);
+        }
     } else {
-      const u32 at = shared_address(shared) + stage + staged(row + lane % 8 + lane / 16 * 8, 32 * slice + (lane & 8) * 2);
+      const u32 at = shared_address(shared) + stage + staged(TILE_M + row + lane % 8 + lane / 16 * 8, 32 * slice + (lane & 8) * 2);
       UNROLL for (int j = 0; j < EIGHTS; j += 2) load_matrices(b[j][0], b[j][1], b[j + 1][0], b[j + 1][1], at + eight_row(j) * STEP_BYTES);
     }
   }
@@ -44,7 +67,10 @@ class PlainColumns {
 template <class T, class Columns = PlainColumns> class TensorCores {
   static constexpr int SLICES = STEP_BYTES / 32;
 
-  struct Fragments { u32 a[STRIPS][4], b[EIGHTS][2]; };
+  struct Fragments {
+    u32 a[STRIPS][4];
+    ColumnFragment b[EIGHTS];
+  };
 
   const int a_row;
   Columns columns;
@@ -52,9 +78,9 @@ template <class T, class Columns = PlainColumns> class TensorCores {
 
   INLINE void fetch(u32 stage, int slice) {
     auto& [a, b] = fragments[slice % 2];
-    if constexpr (is_same<T, double>) {
+    if constexpr (HAS_DOUBLES) {
       UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
-        const uint2 bits = read_shared<uint2>(stage + staged_double(a_row, slice) + 8 * i * STEP_BYTES);
+        const uint2 bits = read_double<TILE_M, A_TURNED, 0>(stage, a_row, 8 * i, slice);
         a[i / 2][i % 2] = bits.x, a[i / 2][i % 2 + 2] = bits.y;
       }
     } else {
@@ -69,6 +95,7 @@ template <class T, class Columns = PlainColumns> class TensorCores {
 
   // Call it once the first stage has arrived.
   INLINE void begin() { fetch(0, 0); }
+  INLINE void end(const T (&)[STRIPS][PLANE_N / 2], char*, int) {}
 
   template <class Refill, class Await>
   INLINE void multiply(T (&sums)[STRIPS][PLANE_N / 2], u32 stage, Refill refill, Await await_next) {
@@ -84,49 +111,5 @@ template <class T, class Columns = PlainColumns> class TensorCores {
         }
       }
     }
-  }
-};
-
-INLINE float multiply_add(float a, float b, float sum) { return __fmaf_rn(a, b, sum); }
-
-template <class A, class B, class T> requires is_integer<T> INLINE T multiply_add(A a, B b, T sum) {
-  return u64(i64(a)) * u64(i64(b)) + u64(sum);
-}
-
-template <class Real> INLINE Complex<Real> multiply_add(Complex<Real> a, Complex<Real> b, Complex<Real> sum) {
-  return {fma(-a.im, b.im, fma(a.re, b.re, sum.re)), fma(a.im, b.re, fma(a.re, b.im, sum.im))};
-}
-
-// Each sum takes its products in the order of K, so its bits do not depend on the tile.
-template <class T> class CudaCores {
-  static constexpr int DEPTH = 16 / AFormat::bytes;
-  template <class F> struct alignas(16) Chunk { Value<F> at[DEPTH]; };
-
-  const int a_row, b_row;
-
- public:
-  INLINE CudaCores(const Problem&, const Tile&, int row, int column)
-      : a_row(row + lane_index() / 4), b_row(TILE_M + column + lane_index() % 4 * 2) {}
-
-  INLINE void begin() {}
-
-  template <class Refill, class Await>
-  INLINE void multiply(T (&sums)[STRIPS][PLANE_N / 2], u32 stage, Refill refill, Await await_next) {
-    UNROLL for (int quarter = 0; quarter < 4; ++quarter) refill(quarter);
-    _Pragma("unroll 2") for (int byte = 0; byte < STEP_BYTES; byte += 16) {
-      Chunk<AFormat> a[2 * STRIPS];
-      UNROLL for (int i = 0; i < 2 * STRIPS; ++i)
-        a[i] = read_shared<Chunk<AFormat>>(stage + staged(a_row, byte) + 8 * i * STEP_BYTES);
-      UNROLL for (int j = 0; j < 2 * EIGHTS; ++j) {
-        const auto b = read_shared<Chunk<BFormat>>(stage + staged(b_row + j % 2, byte) + eight_row(j / 2) * STEP_BYTES);
-        UNROLL for (int k = 0; k < DEPTH; ++k) {
-          UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
-            T& sum = sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2];
-            sum = multiply_add(a[i].at[k], b.at[k], sum);
-          }
-        }
-      }
-    }
-    await_next();
   }
 };

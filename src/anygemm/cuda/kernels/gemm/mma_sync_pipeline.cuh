@@ -1,6 +1,7 @@
 // The pipeline for every chip since Ampere: cp.async fills a ring of stages, and each plane multiplies its own
 // rectangle of the tile from registers. The block meets at one barrier a step, whatever the planes' roles.
 #pragma once
+#include "gemm/cuda_cores.cuh"
 #include "gemm/fragments.cuh"
 #include "common/planes.cuh"
 
@@ -9,9 +10,9 @@ using PlainMultiplier = Choose<ON_TENSOR_CORES, TensorCores<Sum>, CudaCores<Sum>
 
 // One thread's share of an operand's copies. Neighbouring threads cover the ROW_BYTES that a row has in one step.
 // Bytes past the end of K arrive as zeros. Rows past the edge keep whatever was there, and their sums are dropped.
-template <int ROWS, int ROW_BYTES, int START, Flow FLOW, Flow OWN_FLOW> class Loader {
-  static constexpr int UNIT = common_unit(ROW_BYTES, 16), UNITS = ROW_BYTES / UNIT;
-  static constexpr int ACROSS = UNITS > 4 ? 8 : UNITS > 2 ? 4 : UNITS;
+template <int ROWS, int ROW_BYTES, int ALIGNMENT, int START, Flow FLOW, Flow OWN_FLOW> class Loader {
+  static constexpr int UNIT = common_unit(ROW_BYTES, ALIGNMENT), UNITS = ROW_BYTES / UNIT;
+  static constexpr int ACROSS = UNITS > 8 ? UNITS : UNITS > 4 ? 8 : UNITS > 2 ? 4 : UNITS;
   static constexpr int PASS_ROWS = 32 / ACROSS * (FLOW == Flow::MAIN_ONLY ? COMPUTE_PLANES : LOAD_PLANES);
 
   const char* source;
@@ -52,6 +53,43 @@ template <int ROWS, int ROW_BYTES, int START, Flow FLOW, Flow OWN_FLOW> class Lo
   INLINE void advance() { source += ROW_BYTES; }
 };
 
+// The same for a turned operand. Neighbouring threads cover its ROWS elements at one place along K.
+// Python has chosen an ALIGNMENT that leaves no copy across the edge. Only compute planes load.
+template <class F, int ROWS, int ALIGNMENT, int START> class TurnedLoader {
+  static constexpr int DEPTH = STEP_BYTES / F::bytes, ACROSS = ROWS * F::bytes / ALIGNMENT, PASS_DEPTH = 32 * COMPUTE_PLANES / ACROSS;
+  static_assert(32 * COMPUTE_PLANES % ACROSS == 0 && DEPTH % PASS_DEPTH == 0);
+
+  const char* source;
+  i64 pass_stride;
+  int k, byte;
+  bool exists;
+
+  INLINE u32 place(u32 stage, int pass) const {
+    return shared_address(shared) + stage + START + staged_turned<F, ROWS>(k + pass, byte);
+  }
+
+ public:
+  INLINE TurnedLoader(const Problem& problem, const Matrix& matrix, const Tile& tile, int first_row, int row_end, int) {
+    k = threadIdx.x / ACROSS, byte = threadIdx.x % ACROSS * ALIGNMENT;
+    exists = byte / F::bytes < row_end - first_row;
+    pass_stride = PASS_DEPTH * matrix.column_stride;
+    source = matrix.start(problem.batch, tile.batch) + i64(first_row) * F::bytes + byte + (i64(tile.first_step) * DEPTH + k) * matrix.column_stride;
+  }
+
+  INLINE void load_quarter(u32 stage, int quarter, bool wanted) const {
+    UNROLL for (int i = quarter; i * PASS_DEPTH < DEPTH; i += 4)
+      copy_async_if<ALIGNMENT>(wanted && exists, place(stage, i * PASS_DEPTH), source + i * pass_stride);
+  }
+
+  INLINE void load_part(u32 stage, int step_bytes) const {
+    UNROLL for (int i = 0; i * PASS_DEPTH < DEPTH; ++i)
+      if (exists)
+        copy_async<ALIGNMENT>(place(stage, i * PASS_DEPTH), source + i * pass_stride, (k + i * PASS_DEPTH) * F::bytes < step_bytes ? ALIGNMENT : 0);
+  }
+
+  INLINE void advance() { source += DEPTH / PASS_DEPTH * pass_stride; }
+};
+
 INLINE u32 following(u32 stage) { return stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES; }
 
 // __syncthreads must be one instruction for the whole block, and load planes reach the barrier from their own code.
@@ -62,9 +100,12 @@ INLINE void sync_roles() {
 
 // One thread's copies for one tile.
 template <Flow FLOW> class Feed {
-  Loader<TILE_M, STEP_BYTES, 0, A_FLOW, FLOW> a;
-  Loader<OUT_N, B_ROW_BYTES, TILE_M * STEP_BYTES, B_FLOW, FLOW> b;
-  Loader<OUT_N, B_ROW_BYTES, TILE_M * STEP_BYTES + OUT_N * B_ROW_BYTES, B_FLOW, FLOW> gate;
+  template <int START>
+  using LoaderOfB = Choose<B_TURNED, TurnedLoader<BFormat, OUT_N, B_ALIGNMENT, START>, Loader<OUT_N, B_ROW_BYTES, B_ALIGNMENT, START, B_FLOW, FLOW>>;
+
+  Choose<A_TURNED, TurnedLoader<AFormat, TILE_M, A_ALIGNMENT, 0>, Loader<TILE_M, STEP_BYTES, A_ALIGNMENT, 0, A_FLOW, FLOW>> a;
+  LoaderOfB<TILE_M * STEP_BYTES> b;
+  LoaderOfB<TILE_M * STEP_BYTES + OUT_N * B_ROW_BYTES> gate;
   int steps_left, last_step_bytes;
   u32 filling = 0;
 
@@ -125,6 +166,7 @@ template <Flow FLOW, class Order, class Multiplier, class Finish> INLINE void ru
       const auto refill = [&](int quarter) { feed.load_quarter(quarter); };
       _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step) multiplier.multiply(sums, reading, refill, await_next);
       sync_roles();  // A plane fetches one slice past its last step, from a stage that is about to be reused.
+      multiplier.end(sums, shared + SCRATCH_OFFSET, index);
       finish(sums, tile, tile.row + row, tile.column + column, index);
     } else {
       await_next();

@@ -7,7 +7,7 @@ INLINE void store_strips(const Sums& sums, const Problem& problem, const Tile& t
   const Epilogue epilogue(problem, tile.blank ? 0 : tile.batch);
   const PlaneColumns<PLANE_N / B_COUNT> columns(epilogue, column);
   char* start = problem.out.start(problem.batch, tile.batch) + tile.split * problem.split_stride;
-  char* slab = shared + SCRATCH_OFFSET + index * SLAB_BYTES;
+  char* slab = shared + SCRATCH_OFFSET + index * PLANE_SCRATCH_BYTES;
   UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
     const int row = first_row + strip * STRIP_ROWS;
     const RowTerms rows[2] = {epilogue.row_terms(row + lane_index() / 4), epilogue.row_terms(row + lane_index() / 4 + 8)};

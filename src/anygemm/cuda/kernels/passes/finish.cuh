@@ -1,40 +1,47 @@
-// Adds the sums of K's ranges in order, then applies the epilogue. It serves split K, integer sums that outgrow
+// Adds the sums of K's ranges in a fixed order, then applies the epilogue. It serves split K, integer sums that outgrow
 // 32 bits, results under 8 bits, and K = 0. `problem.a` holds the sums.
-#include "gemm/epilogue.cuh"
-#include "common/ptx.cuh"
+// Neighbouring ranges are added in runs of RUN_SPLITS. TEAMS threads take turns at those runs, and are added in order.
+#include "passes/result_run.cuh"
 
 using Total = Value<TotalFormat>;
+using Totals = Total[WIDTH];
+
+INLINE void add(Totals& totals, const Totals& more) {
+  UNROLL for (int i = 0; i < WIDTH; ++i) totals[i] = plus(totals[i], more[i]);
+}
+
+// Every `step`th from `first` on. Several loads are in flight.
+INLINE void add_splits(Totals& totals, const Problem& problem, const char* sums, int first, int end, int step) {
+  constexpr int AT_ONCE = WIDTH * SumFormat::bytes > 16 ? 2 : 8;
+  _Pragma("unroll 1") for (; first < end; first += AT_ONCE * step) {
+    Run<SumFormat, WIDTH> runs[AT_ONCE] = {};
+    UNROLL for (int j = 0, split = first; j < AT_ONCE; ++j, split += step)
+      if (split < end) runs[j] = Run<SumFormat, WIDTH>::load<16>(sums + split * problem.split_stride);
+    UNROLL for (const auto& run : runs)
+      UNROLL for (int i = 0; i < WIDTH; ++i) totals[i] = plus(totals[i], Total(decode<SumFormat>(run.get(i))));
+  }
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Problem problem) {
-  // Each thread takes WIDTH elements of a row, which end on a byte.
-  const u64 thread = u64(blockIdx.x) * THREADS + threadIdx.x;
-  const u32 across = ceil_div<u32>(problem.n, WIDTH);
-  const u64 line = thread / across;
-  const int first_column = (thread - line * across) * WIDTH, count = smaller<int>(WIDTH, problem.n - first_column);
-  const u64 matrix = line / u32(problem.m);
-  const int row = line - matrix * problem.m;
-  await_earlier_kernels();
-  if (matrix >= (GROUPED ? 1 : problem.batches)) return;
-
-  u32 batch = matrix;
-  if constexpr (GROUPED)
-    for (int end = 0; row >= (end = problem.group_end(batch, end));) ++batch;
-
-  Run<OutSlot, WIDTH> results = {};
-  if (!GROUPED || batch < problem.batches) {
-    // The rows of sums are padded to whole runs.
-    Total totals[WIDTH] = {};
-    const char* sums = problem.a.start(problem.batch, batch) + row * problem.a.row_stride + i64(first_column) * SumFormat::bytes;
-    _Pragma("unroll 4") for (int split = 0; split < problem.splits; ++split) {
-      const auto run = Run<SumFormat, WIDTH>::load<16>(sums + split * problem.split_stride);
-      UNROLL for (int i = 0; i < WIDTH; ++i) totals[i] = plus(totals[i], Total(decode<SumFormat>(run.get(i))));
-    }
-    const Epilogue epilogue(problem, batch);
-    const RowTerms row_terms = epilogue.row_terms(row);
-    UNROLL for (int i = 0; i < WIDTH; ++i) {
-      const int column = first_column + i;
-      results.put(i, encode<OutFormat>(epilogue.apply(totals[i], row, column, row_terms, epilogue.column_terms(column))));
+  const ResultRun run(problem);
+  const char* sums = run.within(problem.a, SumFormat::bytes);
+  const int splits = run.exists && !run.is_blank ? problem.splits : 0;
+  Totals totals = {};
+  if constexpr (RUN_SPLITS == 1) {
+    add_splits(totals, problem, sums, threadIdx.y, splits, TEAMS);
+  } else {
+    for (int first = threadIdx.y * RUN_SPLITS; first < splits; first += TEAMS * RUN_SPLITS) {
+      Totals own = {};
+      add_splits(own, problem, sums, first, smaller(first + RUN_SPLITS, splits), 1);
+      add(totals, own);
     }
   }
-  problem.out.store<OUT_ALIGNMENT>(problem.out.start(problem.batch, batch), row, first_column, results, count);
+  if constexpr (TEAMS > 1) {
+    __shared__ __align__(16) Totals posted[TEAMS][THREADS / TEAMS];
+    memcpy(posted[threadIdx.y][threadIdx.x], totals, sizeof totals);
+    __syncthreads();
+    if (threadIdx.y > 0) return;
+    _Pragma("unroll 8") for (int team = 1; team < TEAMS; ++team) add(totals, posted[team][threadIdx.x]);
+  }
+  if (run.exists) run.finish(totals);
 }

@@ -1,5 +1,5 @@
 // Products of narrow weights with a few rows of strict float32, on CUDA cores. A thread takes one weight row in the order
-// of K, so the bits are those of dequantizing and then multiplying. The block stages the activations, a panel at a time.
+// of `cuda/strict.py`, so the bits are those of dequantizing and then multiplying. The block stages the activations.
 #include "gemm/skinny_block.cuh"
 #include "weights/pairs.cuh"
 #include "weights/places.cuh"
@@ -8,7 +8,6 @@ using Reader = ScaleReader<WeightScaling, float>;
 using Chunk = Run<WeightFormat, STEP>;
 
 constexpr int BLOCK = WeightScaling::block_columns == WHOLE_AXIS ? STEP : smaller(WeightScaling::block_columns, STEP);
-constexpr int PANEL = 8192 / TILE_THIN;
 
 struct Step {
   Chunk chunk;
@@ -18,7 +17,7 @@ struct Step {
   INLINE void load(const char* row, const Reader::Row& scale_row, int first, int k) {
     UNROLL for (int byte = 0; byte < Chunk::bytes; byte += 16) {
       const bool exists = first + 8 * byte / WeightFormat::bits < k;
-      const uint4 bits = exists ? load_streaming(row + first / 8 * WeightFormat::bits + byte) : uint4{};
+      const uint4 bits = exists ? load_with_neighbours<16>(row + first / 8 * WeightFormat::bits + byte) : uint4{};
       memcpy(chunk.words + byte / 4, &bits, 16);
     }
     UNROLL for (int i = 0; i < STEP / BLOCK; ++i) scales[i] = scale_row.load(smaller(first + i * BLOCK, k - 1));
@@ -38,7 +37,7 @@ template <class F> INLINE float code_at(const Run<F, STEP>& chunk, int i) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Problem problem) {
-  __shared__ __align__(16) float panel[TILE_THIN][PANEL];
+  __shared__ __align__(16) float panel[TILE_THIN][CHAIN];
 
   const SkinnyBlock block(problem, THREADS);
   if (block.finishes_at_once()) return;
@@ -48,19 +47,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_c
   await_earlier_kernels();
   const float global_scale = block.wide_reader<Reader>(threadIdx.x).global_scale();
   Step coming;
-  coming.load(row, scale_row, begin, k);
+  coming.load(row, scale_row, begin, end);
 
-  float sums[TILE_THIN] = {};
-  for (int start = begin; start < end; start += PANEL) {
+  float totals[TILE_THIN] = {};
+  for (int start = begin; start < end; start += CHAIN) {
+    float sums[TILE_THIN] = {};
     UNROLL for (int t = 0; t < TILE_THIN; ++t)
-      for (int i = 4 * threadIdx.x; i < PANEL && start + i < end + STEP; i += 4 * THREADS)
+      for (int i = 4 * threadIdx.x; i < CHAIN && start + i < end + STEP; i += 4 * THREADS)
         copy_async<16>(shared_address(&panel[t][i]), block.thin_row(t) + 4ll * (start + i), clamp(4 * (end - start - i), 0, 16));
     commit_copies();
     await_copies<0>();
     __syncthreads();
-    _Pragma("unroll 1") for (int first = 0; first < PANEL && start + first < end; first += STEP) {
+    _Pragma("unroll 1") for (int first = 0; first < CHAIN && start + first < end; first += STEP) {
       const Step step = coming;
-      coming.load(row, scale_row, start + first + STEP, k);
+      coming.load(row, scale_row, start + first + STEP, end);
       UNROLL for (int i = 0; i < STEP; i += 4) {
         float weights[4];
         UNROLL for (int j = 0; j < 4; ++j) weights[j] = Reader::apply(code_at(step.chunk, i + j), step.scales[i / BLOCK], global_scale);
@@ -70,10 +70,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_c
         }
       }
     }
+    UNROLL for (int t = 0; t < TILE_THIN; ++t) totals[t] = plus(totals[t], sums[t]);
     __syncthreads();
   }
 
-  UNROLL for (int t = 0; t < TILE_THIN; ++t) panel[t][threadIdx.x] = sums[t];
+  UNROLL for (int t = 0; t < TILE_THIN; ++t) panel[t][threadIdx.x] = totals[t];
   __syncthreads();
   block.finish(1, [&](int, int t, int w) { return panel[t][w]; });
 }

@@ -1,0 +1,217 @@
+"""The kernel for thin and tiny products, whose threads read global memory for themselves: `kernels/gemm/direct.cuh`."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from anygemm.contract.layout import FULL_ALIGNMENT
+from anygemm.contract.rows import Count
+from anygemm.cuda import costs, strict
+from anygemm.cuda.constants import Constants, config_header, format_type
+from anygemm.cuda.instructions import CUDA_CORE_OPCODES, Unit
+from anygemm.cuda.parameters import Problem, ceil_div, power_of_two
+from anygemm.cuda.pipelines.kernel import Kernel, overlapped
+from anygemm.cuda.runtime.compiler import KernelSource
+from anygemm.cuda.runtime.launch import Launch
+from anygemm.cuda.task import Side, Task
+from anygemm.errors import Unsupported
+
+UNITS: tuple[Unit, ...] = ("mma.sync", "cuda cores")
+_Count = TypeVar("_Count", int, Count)
+
+_THREADS = 256
+_THIN = 64
+_PATCHES = ((1, 1), (1, 4), (1, 8), (2, 2), (4, 1), (4, 4), (8, 1), (8, 4), (4, 8), (16, 2), (2, 16))
+_LOAD_REGISTERS = 64  # For what a thread has in flight.
+_MOST_SUM_REGISTERS = 32
+
+
+class _Reading(NamedTuple):
+    """How a thread loads its patch of one operand."""
+
+    along: str
+    unit: int
+    loads: int  # For one step along K.
+
+
+@dataclass(frozen=True, kw_only=True)
+class DirectKernel(Kernel):
+    """Each thread has `rows` by `columns` sums. A step is one chain, and a block's teams take turns at those."""
+
+    pipeline = "direct"
+
+    rows: int
+    columns: int
+    teams: int
+    chain: int
+
+    @property
+    def depth(self) -> int:
+        """The elements of K that a thread loads at once."""
+        d = self.task.descriptor
+        bits = self.rows * d.a_format.bits + self.columns * d.b_format.bits
+        fitting = 1 << max(32 * _LOAD_REGISTERS // bits, 1).bit_length() - 1
+        return min(fitting, 32, power_of_two(max(d.k, 1)))
+
+    @property
+    def sum_registers(self) -> int:
+        """Those of one patch."""
+        return self.rows * self.columns * self.task.route.accumulator.bits // 32
+
+    @property
+    def has_one_turn(self) -> bool:
+        """Whether no thread has more than one chain."""
+        return self.split_steps <= self.teams
+
+    @property
+    def team_threads(self) -> int:
+        """Each has its own patch."""
+        return min(_THREADS // self.teams, power_of_two(max(self.patches(self.task.descriptor.m), 1)))
+
+    @property
+    def threads(self) -> int:
+        """Of a block."""
+        return self.teams * self.team_threads
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """Sums that outlast a chain need a second set of registers."""
+        sums = self.sum_registers * (1 + (self.teams == 1 and not self.has_one_turn))
+        return (1 if sums > 16 else 2) * _THREADS // max(self.threads, 32)
+
+    @property
+    def name(self) -> str:
+        return f"direct {self.rows}x{self.columns}"
+
+    @property
+    def instruction(self) -> str:
+        return CUDA_CORE_OPCODES[self.task.route.accumulator]
+
+    def patches(self, m: _Count) -> _Count:
+        """Of a result that has that many rows."""
+        d = self.task.descriptor
+        return ceil_div(m, self.rows) * (ceil_div(d.n, self.columns) * math.prod(d.batch))
+
+    def blocks(self, m: _Count) -> _Count:
+        """The same."""
+        return ceil_div(self.patches(m), self.team_threads) * self.splits
+
+    def reads(self, operand: Side) -> bool:
+        return True
+
+    def explain(self) -> list[str]:
+        return [f"threads: {self.teams} team(s) of {self.team_threads}, which take turns at chains of {self.chain}"]
+
+    def _reading(self, operand: Side, lines: int) -> _Reading:
+        size, layout = operand.widening.source.bits // 8, operand.layout
+        if layout.order == operand.k_major_order:
+            unit = math.gcd(layout.alignment, self.depth * size)
+            return _Reading("K", unit, lines * self.depth * size // unit)
+        is_whole = layout.order != "strided" and operand.rows % lines == 0
+        unit = math.gcd(layout.alignment, lines * size if is_whole else size)
+        return _Reading("LINES" if is_whole else "NEITHER", unit, lines * self.depth * size // unit)
+
+    def busy_cycles(self) -> float:
+        task, d, cost = self.task, self.task.descriptor, costs.Direct
+        a, b = self._reading(task.operands[0], self.rows), self._reading(task.operands[1], self.columns)
+        blocks = ceil_div(self.blocks(d.m), task.target.multiprocessors)
+        steps = ceil_div(self.split_steps, self.teams) * ceil_div(min(self.chain, d.k), self.depth)
+
+        # The lanes of a plane that read different places.
+        lanes = min(32, self.team_threads)
+        across = min(lanes, ceil_div(d.n, self.columns) or 1)
+        down = min(lanes // across, ceil_div(d.m, self.rows) or 1)
+        others = min(32 // (across * down), self.teams * math.prod(d.batch))
+        lines = 0.0
+        for reading, side, count, own in zip(
+            (a, b), task.operands, (down, across), (self.rows, self.columns), strict=True
+        ):
+            apart = own * (side.row_bytes if reading.along == "K" else side.widening.source.bits // 8)
+            lines += reading.loads * (cost.load + cost.line * others * max(count * min(apart / 128, 1), 1))
+        products = self.rows * self.columns * self.depth * cost.products[task.route.accumulator.bits > 32]
+        products *= 4 if task.route.accumulator.family == "complex" else 1
+        widened = (self.rows + self.columns) * self.depth * (d.a_format.bits < 32)
+        issue = (products + widened + cost.address * (a.loads + b.loads)) / 4
+        planes = ceil_div(self.threads, 32) * min(self.split_steps / self.teams, 1)
+        result = cost.result if d.out_layout.alignment >= FULL_ALIGNMENT else cost.lone_result
+        working = blocks * planes * (steps * max(issue, lines) + result * self.rows * self.columns)
+        waiting = ceil_div(blocks, self.blocks_per_sm) * (steps + 1) * cost.latency
+        streamed = sum(
+            side.sizes[0] for side in task.operands if side.layout.order == side.k_major_order and side.row_bytes > 512
+        )
+        streaming = cost.scattered * streamed / (costs.Memory.rate * task.target.multiprocessors)
+        return max(overlapped(working, waiting, cost.overlap), streaming)
+
+    @property
+    def start_cycles(self) -> float:
+        return costs.Direct.start
+
+    def launch(self, problem: Problem, epilogue: Constants) -> Launch:
+        task = self.task
+        constants: dict[str, int | bool | str] = {
+            **epilogue,
+            "ROWS": self.rows,
+            "COLUMNS": self.columns,
+            "DEPTH": self.depth,
+            "CHAIN": self.chain,
+            "HAS_TAIL": problem.k % self.depth != 0,
+            "ONE_TURN": self.has_one_turn,
+            "TEAMS": self.teams,
+            "THREADS": self.threads,
+            "BLOCKS_PER_SM": self.blocks_per_sm,
+            **problem.out.run_constants(),
+        }
+        for side, lines in zip(task.operands, (self.rows, self.columns), strict=True):
+            name, (along, unit, _) = side.name.upper(), self._reading(side, lines)
+            constants |= {f"{name}Format": format_type(side.widening.source), f"{name}_ALONG": f"Along::{along}"}
+            constants[f"{name}_UNIT"] = unit
+        return Launch(
+            KernelSource("gemm/direct.cuh", config_header(constants), task.target.architecture),
+            self.blocks(problem.m),
+            (self.team_threads, self.teams),
+            problem.fields(),
+            shared_bytes=(self.teams > 1) * self.threads * 4 * self.sum_registers,
+        )
+
+
+def is_worth_listing(task: Task) -> bool:
+    """Tensor cores do better, unless their kernels must convert a thin product's operand or pad tiny matrices."""
+    d = task.descriptor
+    wide = max(task.operands, key=lambda side: side.rows)
+    return task.route.accumulator.bits > 32 or task.is_strict or not wide.is_k_major or max(d.m, d.n) <= _THIN
+
+
+def candidates(task: Task) -> Iterator[DirectKernel]:
+    """Each patch, with a few ways to share out K."""
+    _check(task)
+    d = task.descriptor
+    for rows, columns in _PATCHES:
+        if rows >= 2 * max(d.m, 1) or columns >= 2 * max(d.n, 1):
+            continue
+        if rows * columns * task.route.accumulator.bits > 32 * _MOST_SUM_REGISTERS:
+            continue
+        patches = max(ceil_div(d.m, rows) * ceil_div(d.n, columns) * math.prod(d.batch), 1)
+        sharers = max(task.target.multiprocessors * 2 * _THREADS // patches, 1)  # As many threads as fill the chip.
+        chain = strict.CHAIN if task.is_strict else min(max(power_of_two(ceil_div(d.k, sharers)), 32), strict.CHAIN)
+        cuts = task.split_choices(chain, sharers // 32)
+        for (splits, steps), teams in itertools.product(cuts, (1, 2, 4, 8, 16, 32)):
+            if patches < 2**31 and teams < 2 * steps and min(steps, sharers // splits, 32) // 4 < teams <= 4 * sharers:
+                yield DirectKernel(
+                    task=task, splits=splits, split_steps=steps, rows=rows, columns=columns, teams=teams, chain=chain
+                )
+
+
+def _check(task: Task) -> None:
+    d, preference = task.descriptor, task.preference
+    if min(d.m, d.n) > _THIN:
+        raise Unsupported(f"the direct kernel needs M or N up to {_THIN}")
+    if not all(side.widening.keeps_bits and side.widening.source.bits >= 8 for side in task.operands):
+        raise Unsupported(f"the direct kernel widens no operand, as {d.a_format} x {d.b_format} needs")
+    if d.grouped or d.epilogue.gate or task.scales_at_promotion:
+        raise Unsupported("the direct kernel takes no groups, gate or block scales")
+    if preference.partition or preference.load_flows:
+        raise Unsupported("the direct kernel has no warp roles, so it takes no partition or load_flows")
+    if task.has_fixed_order and not task.is_strict:
+        raise Unsupported("the direct kernel's order of summation depends on M, which batch_invariant forbids")

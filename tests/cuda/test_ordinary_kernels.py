@@ -1,0 +1,64 @@
+"""The kernels for thin, tiny and transposed products, and the one order of strict float32."""
+
+import numpy as np
+import pytest
+from support.buffers import LAYOUTS
+from support.draws import pick
+from support.problems import Problem, check
+from support.variants import forced, kernels_for, traits
+
+import anygemm as ag
+
+pytestmark = pytest.mark.gpu
+DIRECT, MMA_SYNC = ag.Preference(pipeline="direct"), ag.Preference(pipeline="mma_sync")
+PLAIN_LAYOUTS = list(LAYOUTS)[:8]
+
+
+def varied(rng, kernels, most):
+    """Some kernels, each of which brings a choice that the ones before it lack."""
+    chosen, seen = [], set()
+    for place in rng.permutation(len(kernels)):
+        if len(chosen) < most and not traits(kernels[place]) <= seen:
+            chosen.append(kernels[place])
+            seen |= traits(kernels[place])
+    assert chosen
+    return chosen
+
+
+@pytest.mark.parametrize("name", ["float32", "float64", "complex64", "complex128", "bfloat16", "int8", "int32"])
+@pytest.mark.parametrize(
+    ("shape", "batch"), [((1, 1, 40_001), ()), ((3, 264, 1100), ()), ((300, 16, 16), ()), ((5, 8, 7), (3, 70))], ids=str
+)
+def test_the_direct_kernel(rng, name, shape, batch):
+    options = {each: pick(rng, PLAIN_LAYOUTS) for each in ("a_layout", "b_layout", "out_layout")}
+    options["epilogue"] = pick(rng, [(), ("alpha", "c_is_out", "bias")])
+    problem = Problem(name, name, *shape, device="cuda", preference=DIRECT, batch=batch, **options)
+    for kernel in varied(rng, kernels_for(check(rng, problem).descriptor, DIRECT), 2):
+        with forced(kernel):
+            check(rng, problem)
+
+
+@pytest.mark.parametrize("name", ["float32", "float64", "complex64", "complex128", "int64"])
+@pytest.mark.parametrize(
+    "layouts", [("column", "row"), ("row", "offset"), ("padded", "padded"), ("padded_column", "offset_column")], ids=str
+)
+def test_transposed_and_unaligned_operands(rng, name, layouts):
+    options = {"device": "cuda", "preference": MMA_SYNC, "a_layout": layouts[0], "b_layout": layouts[1]}
+    options["epilogue"] = pick(rng, [(), (), ("gate",) if name.startswith("float") else ("bias",)])
+    problem = Problem(name, name, *pick(rng, [(141, 77), (140, 280)]), int(rng.integers(30, 700)), **options)
+    for kernel in varied(rng, kernels_for(check(rng, problem).descriptor, MMA_SYNC), 5):
+        with forced(kernel):
+            check(rng, problem)
+
+
+@pytest.mark.parametrize("k", [500, 1030, 32768, 32772, 300_000])
+def test_every_kernel_adds_strict_float32_in_one_order(rng, cupy, k):
+    a, b = (cupy.asarray(rng.standard_normal(shape, np.float32)) for shape in ((8, k), (k, 40)))
+    expected = ag.matmul(a, b).get()
+    kernels = kernels_for(ag.plan(a, b).descriptor, ag.Preference())
+    kinds = {(each.pipeline, each.splits): each for each in kernels}
+    for kernel in [*kinds.values(), *varied(rng, kernels, 3)]:
+        with forced(kernel):
+            np.testing.assert_array_equal(ag.matmul(a, b).get(), expected, kernel.name)
+    np.testing.assert_array_equal(ag.matmul(cupy.tile(a, (40, 1)), b)[:8].get(), expected)
+    assert ag.matmul(a[0], b[:, 0]).get() == expected[0, 0]
