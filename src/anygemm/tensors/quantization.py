@@ -27,6 +27,7 @@ from anygemm.runtime.cache import cached
 from anygemm.runtime.calls import Call
 from anygemm.runtime.paths import Path
 from anygemm.tensors.casting import copy_beside, dequantize
+from anygemm.tensors.fitting import check_fitting, fit
 from anygemm.tensors.rounding import check_neighbours, read_seed
 from anygemm.tensors.scale_arguments import read_block, read_scale
 from anygemm.tensors.tensor import Tensor
@@ -47,6 +48,8 @@ def quantize(
     scale: Any = None,
     rounding: str = "nearest",
     seed: int | None = None,
+    method: str = "absmax",
+    hessian: Any = None,
 ) -> Tensor:
     """Round values to a narrow format, with a scale for each block. A value is then `(code - zero) * scale`.
 
@@ -63,7 +66,19 @@ def quantize(
         scale: Your own scales, in the shape that `view` takes. They are copied, and values beyond them saturate.
         rounding: "nearest", or "stochastic", as for `cast`.
         seed: For stochastic rounding.
+        method: "absmax", or "search", which picks each block's scale for the least squared error. It may be negative.
+        hessian: `X.T @ X` of the inputs that will meet `axis`. Each code then makes up for the errors of others, and
+            the search weights errors by the diagonal. A diagonal alone does only that. This waits for a GPU.
     """
+    if hessian is not None or not isinstance(method, str) or method != "absmax":
+        source = adopt_operand(x, "x")
+        is_turned = _is_turned(axis, source.storage.shape)
+        check_fitting(method, hessian, source, is_turned, scale, rounding)
+        dice: dict[str, Any] = {"rounding": rounding, "seed": seed} if read_seed(rounding, seed) else {}
+        first = quantize(x, format, block=block, axis=axis, zero_point=zero_point, scale_format=scale_format, scale=scale)
+        scheme, _ = read_scheme(format, block, source.storage.shape, is_turned, zero_point, scale_format)
+        return fit(x, first, scheme, method == "search", hessian, **dice)
+
     scalars = () if seed is None and rounding == "nearest" else read_seed(rounding, seed)
     options, (first, second) = (format, block, axis, zero_point, scale_format), scalars or (None, None)
     repeated: Tensor | None = _PATH.repeat(options, (x,), first, second) if scale is None else None
