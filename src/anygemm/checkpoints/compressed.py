@@ -7,7 +7,7 @@ import numpy as np
 from anygemm.checkpoints.floats import FP8
 from anygemm.checkpoints.layer import FLOATS, Array, Layer, repack, unpack_words, words
 from anygemm.checkpoints.settings import Settings
-from anygemm.errors import InvalidProblem, Unsupported
+from anygemm.errors import InvalidProblem
 from anygemm.formats.table import Format
 from anygemm.tensors import Tensor, view
 
@@ -25,8 +25,6 @@ _FORMATS = (
 def read_compressed(layer: Layer, settings: Settings) -> Tensor:
     """Integers packed into words, plain int8 and fp8, NVFP4 or MX."""
     settings.section("sparsity_config").choice("format", ("dense",), "dense")
-    if settings.values.get("transform_config"):
-        raise Unsupported(f"{settings.path}: 'transform_config' rotates the weights, which anygemm does not undo")
     group = _group_of(layer.name, settings)
     format = (group if group.values.get("format") else settings).choice("format", _FORMATS)
     weights = group.section("weights")

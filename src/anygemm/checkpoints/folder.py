@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -34,19 +36,33 @@ def check_folder(folder: Path) -> None:
 
 def locate_tensors(folder: Path) -> dict[str, StoredFile]:
     """The file that holds each tensor. Every shard is validated, and no tensor is read."""
+    path = find_weights(folder)
+    return _follow_index(path) if path.name.endswith(INDEX_SUFFIX) else tensors_in([path])
+
+
+def tensors_in(paths: Iterable[Path]) -> dict[str, StoredFile]:
+    """The same for the shards that are given."""
+    return {name: file for file in map(StoredFile, paths) for name in file.names}
+
+
+def find_weights(folder: Path) -> Path:
+    """The one file of weights, or the index. As in transformers, a `model.safetensors` goes before any index."""
     check_folder(folder)
-    for stem in ("model", "*"):  # A folder may hold the same weights twice, under another program's name as well.
-        found = sorted(folder.glob(stem + INDEX_SUFFIX)) or sorted(folder.glob(f"{stem}.safetensors"))
+    # A folder may hold the same weights twice, under another program's name as well.
+    for pattern in ("model.safetensors", f"model{INDEX_SUFFIX}", f"*{INDEX_SUFFIX}", "*.safetensors"):
+        found = sorted(folder.glob(pattern))
         if len(found) > 1:
             raise InvalidProblem(
                 f"{folder} holds {found[0].name} and {found[1].name}, but no model{INDEX_SUFFIX}; restore that "
                 "index, or keep one model in the folder"
             )
-        if found and found[0].name.endswith(INDEX_SUFFIX):
-            return _follow_index(found[0])
+        if found and (shard := re.search(r"-(\d+)-of-(\d+)\.safetensors$", found[0].name)) and int(shard[2]) > 1:
+            raise InvalidProblem(
+                f"{found[0]} is one shard of {int(shard[2])}, and the others and model{INDEX_SUFFIX} are missing; "
+                "download the whole model"
+            )
         if found:
-            file = StoredFile(found[0])
-            return dict.fromkeys(file.names, file)
+            return found[0]
     raise InvalidProblem(f"{folder} holds no .safetensors file; convert .bin and .pt files, which are never unpickled")
 
 
@@ -65,4 +81,5 @@ def _follow_index(index: Path) -> dict[str, StoredFile]:
             shards[shard] = StoredFile(index.parent / shard)
         if name not in shards[shard].names:
             raise InvalidProblem(f"{shards[shard].path} has no tensor {name!r}, which {index.name} puts there")
-    return {name: shards[shard] for name, shard in shard_names.items()}
+    unlisted = {name: file for file in shards.values() for name in file.names}
+    return unlisted | {name: shards[shard] for name, shard in shard_names.items()}

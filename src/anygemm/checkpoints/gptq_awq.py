@@ -8,6 +8,7 @@ import numpy as np
 
 from anygemm.checkpoints.layer import FLOATS, Array, Layer, blocks, repack, unpack_words, words
 from anygemm.checkpoints.settings import Settings
+from anygemm.errors import Unsupported
 from anygemm.formats.table import Format
 from anygemm.tensors import Tensor, view
 
@@ -17,7 +18,8 @@ _AWQ_NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
 
 def read_gptq(layer: Layer, settings: Settings) -> Tensor:
     """Codes packed along K, and zero points along N."""
-    settings = _with_overrides(settings, layer.name)
+    settings = settings.for_layer(layer.name)
+    settings.choice("pack_dtype", ("int32", "torch.int32"), "int32")
     bits, group_size = settings.choice("bits", (2, 3, 4, 8)), settings.group_size()
     key = "checkpoint_format" if settings.values.get("checkpoint_format") else "format"
     version = settings.choice(key, ("gptq", "gptq_v2"), "gptq")
@@ -27,13 +29,9 @@ def read_gptq(layer: Layer, settings: Settings) -> Tensor:
         layer.read("g_idx", (Format.int32, Format.int64))  # Without it, every value would be silently wrong.
     group_index = layer.read_group_index("g_idx", inputs, group_size)
     groups = blocks(inputs, group_size)
-    zero = unpack_words(layer.read("qzeros", _WORDS, (groups, words(outputs, bits))), bits, outputs)
-    if version == "gptq":
-        all_ones = np.uint8(2**bits - 1)
-        if (zero == all_ones).any():
-            problem = "has a field of all ones, read as a zero point of 0; some writers of this format mean otherwise"
-            warnings.warn(str(layer.fault("qzeros", problem)), stacklevel=3)
-        zero = (zero + np.uint8(1)) & all_ones
+    stored = layer.read("qzeros", _WORDS, (groups, words(outputs, bits)))
+    is_first = version == "gptq"
+    zero = _gptq_zeros(layer, stored, bits, outputs, settings) if is_first else unpack_words(stored, bits, outputs)
     if bits == 3:
         data, format = repack(unpack_words(packed.T, bits, inputs), bits, signed=False)
     else:
@@ -77,10 +75,17 @@ def _weight(
     )
 
 
-def _with_overrides(settings: Settings, layer: str) -> Settings:
-    """GPTQModel's "dynamic" gives the layers that match a pattern their own bits and group size."""
-    overrides = settings.section("dynamic")
-    for pattern in overrides.values:
-        if not pattern.startswith("-:") and settings.matches(pattern.removeprefix("+:"), layer):
-            return settings._replace(values=settings.values | overrides.get(pattern, dict))
-    return settings
+def _gptq_zeros(layer: Layer, stored: Array, bits: int, outputs: int, settings: Settings) -> Array:
+    """The first format stores each zero point less 1, and its writers differ on what a 0 does to its neighbour."""
+    if "gptqmodel" in str(settings.section("meta").values.get("quantizer")).lower():
+        if bits == 3:  # Fields cross words, and its versions subtract different constants from those.
+            if not settings.get("sym", bool, True):
+                raise Unsupported(f"{settings.path}: GPTQModel's 3-bit zero points are ambiguous; save it as 'gptq_v2'")
+            return np.full((len(stored), outputs), 4, np.uint8)
+        ones = np.uint32((2**32 - 1) // (2**bits - 1))  # It subtracts from whole words, so a 0 borrows.
+        return unpack_words(stored.view(np.uint32) + ones, bits, outputs)
+    zero, all_ones = unpack_words(stored, bits, outputs), np.uint8(2**bits - 1)
+    if (zero == all_ones).any():
+        problem = "has a field of all ones, read as a zero point of 0; some writers of this format mean otherwise"
+        warnings.warn(str(layer.fault("qzeros", problem)), stacklevel=3)
+    return (zero + np.uint8(1)) & all_ones

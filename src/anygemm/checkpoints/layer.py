@@ -13,32 +13,40 @@ from anygemm.errors import InvalidProblem
 from anygemm.files.stored import StoredFile, check_finite
 from anygemm.formats.packing import pack, unpack
 from anygemm.formats.table import Format
+from anygemm.tensors import Tensor
 
 Array = NDArray[Any]
 FLOATS = (Format.float32, Format.float16, Format.bfloat16, Format.float64)
 
 
 class Layer:
-    """The tensors whose names start with `prefix`. `used` gathers the names of those that were read."""
+    """The tensors whose names start with `prefix`. `used` gathers the names of those that were read.
 
-    def __init__(self, files: Mapping[str, StoredFile], prefix: str, first_name: str) -> None:
-        self._files, self._prefix, self._first_name = files, prefix, first_name
+    `stem` stands for "weight" in those names, as "gate_up_proj" does for stacked experts.
+    """
+
+    def __init__(self, files: Mapping[str, StoredFile], prefix: str, first_name: str, stem: str = "weight") -> None:
+        self._files, self._prefix, self._first_name, self._stem = files, prefix, first_name, stem
         self.name = prefix[:-1]
         self.used: set[str] = set()
 
+    def key(self, part: str) -> str:
+        """The name under which a part is stored."""
+        if self._stem == "weight":
+            return self._prefix + part
+        return self._prefix + self._stem + (part.removeprefix("weight") if part.startswith("weight") else f"_{part}")
+
     def has(self, part: str) -> bool:
         """Whether the checkpoint holds this part of the layer."""
-        return self._prefix + part in self._files
+        return self.key(part) in self._files
+
+    def is_bytes(self, part: str) -> bool:
+        """Whether a part is stored as uint8."""
+        return self.has(part) and self._files[self.key(part)].format_of(self.key(part)) is Format.uint8
 
     def read(self, part: str, formats: tuple[Format, ...], shape: tuple[int | None, ...] | None = None) -> Array:
         """A part, in one of `formats`. None in `shape` is any size; axes of size 1 may be stored or left out."""
-        name = self._prefix + part
-        if name not in self._files:
-            path = self._files[self._first_name].path
-            raise InvalidProblem(f"{path} has {self._first_name!r}, but the checkpoint has no tensor {name!r}")
-        self.used.add(name)
-        file = self._files[name]
-        array = file.read(name)
+        array = self._stored(part)
         format = Format(array.dtype) if isinstance(array, np.ndarray) else array.format
         if format not in formats or not isinstance(array, np.ndarray):
             raise self.fault(part, f"is {format}, but its scheme stores {' or '.join(formats)}")
@@ -49,8 +57,13 @@ class Layer:
             if len(shape) != array.ndim or any(needed not in (None, got) for needed, got in sizes):
                 needed = ", ".join("any" if size is None else str(size) for size in shape)
                 raise self.fault(part, f"has shape {list(array.shape)}, but the checkpoint's settings give [{needed}]")
-        check_finite(array, f"{file.path}: {name!r}")
+        check_finite(array, self._subject(part))
         return array
+
+    def read_bytes(self, part: str) -> Array:
+        """The bytes of a part, whatever its type."""
+        array = self._stored(part)
+        return np.asarray(array.data if isinstance(array, Tensor) else array).reshape(-1).view(np.uint8)
 
     def read_scale(
         self, part: str, shape: tuple[int, ...], block: tuple[int, int], format: Format | None = None
@@ -60,7 +73,7 @@ class Layer:
         if format is None:
             return self.read(part, (*FLOATS, Format.e8m0), grid)
         scale = self.read(part, (format, Format.uint8), grid).view(str(format.dtype_name))
-        check_finite(scale, f"{self._files[self._prefix + part].path}: {self._prefix + part!r}")
+        check_finite(scale, self._subject(part))
         return scale
 
     def read_group_index(self, part: str, inputs: int, group_size: int) -> Array | None:
@@ -76,8 +89,18 @@ class Layer:
 
     def fault(self, part: str, problem: str) -> InvalidProblem:
         """An error that names the file and the tensor."""
-        name = self._prefix + part
-        return InvalidProblem(f"{self._files[name].path}: {name!r} {problem}")
+        return InvalidProblem(f"{self._subject(part)} {problem}")
+
+    def _subject(self, part: str) -> str:
+        return f"{self._files[self.key(part)].path}: {self.key(part)!r}"
+
+    def _stored(self, part: str) -> Any:
+        name = self.key(part)
+        if name not in self._files:
+            path = self._files[self._first_name].path
+            raise InvalidProblem(f"{path} has {self._first_name!r}, but the checkpoint has no tensor {name!r}")
+        self.used.add(name)
+        return self._files[name].read(name)
 
 
 def blocks(length: int, size: int) -> int:

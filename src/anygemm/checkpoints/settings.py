@@ -14,6 +14,7 @@ T = TypeVar("T")
 _KINDS = {int: "a whole number", str: "a string", dict: "an object", list: "a list", bool: "true or false"}
 # Writers that keep their settings in a file of their own.
 _OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+SETTINGS_FILES = ("hf_quant_config.json", *_OWN_FILES)
 
 
 class Settings(NamedTuple):
@@ -55,6 +56,14 @@ class Settings(NamedTuple):
             raise InvalidProblem(f"{self.path}: {key!r} is {sizes!r}; it must be two positive sizes")
         return sizes[0], sizes[1]
 
+    def for_layer(self, layer: str) -> Settings:
+        """GPTQModel's "dynamic" gives the layers that match a pattern their own settings."""
+        overrides = self.section("dynamic")
+        for pattern in overrides.values:
+            if not pattern.startswith("-:") and self.matches(pattern.removeprefix("+:"), layer):
+                return self._replace(values=self.values | overrides.get(pattern, dict))
+        return self
+
     def matches(self, pattern: str, layer: str) -> bool:
         """Whether one of the file's regular expressions matches the start of a layer's name."""
         try:
@@ -71,7 +80,8 @@ def read_settings(folder: Path) -> Settings:
     config = Settings(path, read_json(path) if path.exists() else {})
     for settings in (config, config.section("text_config")):
         if (found := settings.section("quantization_config")).values:
-            return found
+            is_old = "quant_method" not in found.values and "load_in_4bit" in found.values
+            return found._replace(values=found.values | {"quant_method": "bitsandbytes"}) if is_old else found
     for name, method in _OWN_FILES.items():
         if (own := folder / name).exists():
             values = read_json(own)

@@ -2,9 +2,10 @@
 
 import io
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -15,7 +16,7 @@ from anygemm.bench.chart import write_chart
 from anygemm.bench.run import run_bench
 from anygemm.cli import files
 from anygemm.cli.info import describe, has_gpu
-from anygemm.cli.quantize import quantize_model
+from anygemm.cli.quantize import Flags, quantize_model
 from anygemm.cli.search import search
 from anygemm.console.output import check_output
 from anygemm.console.terminal import show
@@ -91,9 +92,30 @@ def quantize(
         list[str] | None, typer.Option(metavar="PATTERN", help="Keep tensors such as lm_head. May be repeated.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file OUT if it exists.")] = False,
+    scale_format: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help="That of the scales, such as float16; float32 by default.")
+    ] = None,
+    method: Annotated[
+        Literal["absmax", "search"], typer.Option(help="How scales are chosen. Searching loses less, and takes longer.")
+    ] = "absmax",
+    calibration: Annotated[
+        Path | None, typer.Option(metavar="TEXT", help="Round so as to change the outputs least on this text file.")
+    ] = None,
+    tokens: Annotated[int, typer.Option(metavar="COUNT", min=1, help="How much of that text to use.")] = 32768,
+    embeddings: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help="Also quantize the embeddings, and a head tied to them.")
+    ] = None,
+    export: Annotated[
+        bool, typer.Option("--export", help="Write a compressed-tensors folder, which opens with no anygemm.")
+    ] = False,
+    device: Annotated[str, typer.Option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.")] = "cpu",
 ) -> None:
     """Quantize the weight matrices of a model, and print the size and error of each."""
-    show(quantize_model(source, destination, format, block, zero_point, skip or (), force))
+    rounding = format, block, zero_point, scale_format, method
+    flags = Flags(*rounding, skip or (), embeddings, calibration, tokens, export, device, force)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print("anygemm:", message, file=sys.stderr)
+        show(quantize_model(source, destination, flags))
 
 
 app.command()(search)

@@ -17,6 +17,14 @@ def check_destination(path: Path) -> None:
         raise InvalidProblem(f"cannot write {path}: it is not a regular file")
 
 
+def check_new_folder(path: Path) -> None:
+    """The same for a folder, which must be new or empty."""
+    if not path.parent.is_dir():
+        raise InvalidProblem(f"cannot write {path}: there is no folder {path.parent}")
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InvalidProblem(f"{path} exists, and a folder never replaces anything; choose another name")
+
+
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     """Have `write` make a temporary file or folder, which then takes the place of `path`, or of what it links to."""
     destination = path.resolve()

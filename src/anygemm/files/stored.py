@@ -19,6 +19,8 @@ from anygemm.formats.table import Format
 from anygemm.tensors import Tensor
 
 VERSION = 2
+# It stands where a quantized weight would. A program that only warns of a missing weight does raise for a wrong shape.
+NOTICE = b"quantized by anygemm: import anygemm.torch to load it"
 _VERSION_KEY, _TENSORS_KEY = "anygemm.version", "anygemm.tensors"
 _FIELDS: dict[str, Any] = {
     "format": str,
@@ -39,6 +41,11 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
     path = as_path(path, "path")
     if not isinstance(tensors, Mapping):
         raise InvalidProblem(f"tensors is a {type(tensors).__name__}; use a dict such as {{'weight': tensor}}")
+    write_tensors(path, tensors)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Any], *, with_notices: bool = False) -> None:
+    """`save`. A model's shard has a `NOTICE` under the name of each Tensor."""
     check_destination(path)
     arrays: dict[str, Array] = {}
     descriptions = {}
@@ -51,6 +58,8 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
             continue
         _check_values(parts, f"cannot write {path}: {name!r}")
         descriptions[name] = description
+        if with_notices:
+            arrays[name] = np.frombuffer(NOTICE, np.uint8)
         for part, array in parts.items():
             if f"{name}:{part}" in tensors:
                 raise InvalidProblem(f"the name '{name}:{part}' is needed for a part of {name!r}; rename one of them")
@@ -70,6 +79,7 @@ class StoredFile:
 
     def __init__(self, path: Path, *, mapped: bool = False) -> None:
         self.path, self._container = path, Container(path, mapped=mapped)
+        self.metadata = self._container.metadata
         with reading(path):
             self._descriptions = _read_descriptions(self._container)
         parts = {f"{name}:{part}" for name, each in self._descriptions.items() for part in each["parts"]}
@@ -83,6 +93,16 @@ class StoredFile:
     def shape_of(self, name: str) -> list[int]:
         """The shape of a tensor as it is stored."""
         return list((self._descriptions.get(name) or self._container.entries[name])["shape"])
+
+    def keys_of(self, name: str) -> tuple[str, ...]:
+        """The container's names for a tensor and its parts."""
+        parts = self._descriptions[name]["parts"] if name in self._descriptions else ()
+        return tuple(key for key in (name, *(f"{name}:{part}" for part in parts)) if key in self._container.entries)
+
+    def bytes_of(self, name: str) -> int:
+        """The size of a tensor with its parts."""
+        spans = (self._container.entries[key]["data_offsets"] for key in self.keys_of(name))
+        return sum(end - start for start, end in spans)
 
     def is_scaled(self, name: str) -> bool:
         """Whether a tensor has scales."""

@@ -11,7 +11,7 @@ from typing import Any
 from anygemm.errors import InvalidProblem
 from anygemm.tensors.snapping import Snapper, dense
 
-_DAMPING = 0.01  # Of the mean diagonal.
+DAMPING = 0.01  # Of the mean diagonal.
 _PANEL = 128  # Columns whose feedback from earlier panels is one product.
 _MOST_AT_ONCE = 1 << 28  # Elements. Small matrices, such as experts, share each column's launches.
 
@@ -36,7 +36,7 @@ def _factor(xp: Any, hessian: Any) -> tuple[Any, Any]:
     order = xp.argsort(hessian.diagonal())
     matrix = xp.asarray(dense(hessian[order][:, order]), dtype=xp.float64)
     # An input that is always zero has only the damping, and so takes no feedback; so has each of an unused layer.
-    matrix.reshape(-1)[:: len(matrix) + 1] += _DAMPING * float(matrix.diagonal().mean()) or 1.0
+    matrix.reshape(-1)[:: len(matrix) + 1] += DAMPING * float(matrix.diagonal().mean()) or 1.0
     try:
         lower = xp.linalg.cholesky(matrix)
     except getattr(xp.linalg, "LinAlgError", ()):

@@ -13,14 +13,15 @@ from anygemm.arrays.coded import adopt, describe
 from anygemm.errors import InvalidProblem
 from anygemm.formats.quantizing import Scheme
 from anygemm.formats.table import Format
-from anygemm.runtime.site import to_host
+from anygemm.runtime.site import Site, to_host
 from anygemm.tensors.casting import cast, copy_beside, dequantize, from_host
-from anygemm.tensors.feedback import round_with_feedback
+from anygemm.tensors.feedback import DAMPING, round_with_feedback
 from anygemm.tensors.scale_search import search_scales
 from anygemm.tensors.snapping import LIBRARIES, Snapper, dense
 from anygemm.tensors.tensor import Tensor
 
 METHODS = ("absmax", "search")
+_PIECE = 1 << 24  # Elements.
 
 
 def check_method(method: Any) -> None:
@@ -49,6 +50,24 @@ def check_fitting(method: Any, hessian: Any, source: Buffer, is_turned: bool, sc
         raise InvalidProblem("hessian is a diagonal, which only weights the search; pass method='search' too")
     if len(sizes) > 1 and rounding != "nearest":
         raise InvalidProblem("rounding is 'stochastic', but hessian chooses each code; leave one of them out")
+
+
+def fit_in_pieces(x: Any, first: Tensor, scheme: Scheme, searches: bool, hessian: Any, **rounding: Any) -> Tensor:
+    """`fit`, which may overwrite `first`. Where rows are independent, only a few are held as float32 at a time."""
+    home, shape = describe(first, "x"), first.shape
+    height = 1 if len(shape) > 2 else (first.block or (-1,))[0]
+    step = max(_PIECE // max(math.prod(shape[1:]) * abs(height), 1), 1) * height
+    is_coupled = rounding or (hessian is not None and len(describe(hessian, "hessian").storage.shape) > 1)
+    can_slice = home.library.name in LIBRARIES and hasattr(x, "shape") and len(shape) > first._transposed + 1
+    if is_coupled or not can_slice or not 0 < step < shape[0] or getattr(x, "block", None):
+        return fit(x, first, scheme, searches, hessian, **rounding)
+    for start in range(0, shape[0], step):
+        old = first[start : start + step]
+        new, place = (describe(each, "x") for each in (fit(x[start : start + step], old, scheme, searches, hessian), old))
+        Site.beside(home).copy(new, place)
+        for name in new.parts.keys() & {"scale", "zero"}:
+            Site.beside(home).copy(new.parts[name], place.parts[name])
+    return first
 
 
 def fit(x: Any, first: Tensor, scheme: Scheme, searches: bool, hessian: Any = None, **rounding: Any) -> Tensor:
@@ -107,6 +126,8 @@ def _read_hessian(hessian: Any, snapper: Snapper, count: int) -> tuple[list[Any]
         raise InvalidProblem("hessian holds NaN, infinity or a negative diagonal; pass X.T @ X of finite inputs")
     # The floor keeps inputs that the calibration never excited from being clipped without limit.
     importances = diagonals / xp.amax(diagonals, 1)[:, None].clip(1e-30, math.inf) + 1e-9
+    if matrices is not None:
+        importances += DAMPING * importances.mean(1)[:, None]
     repeats = count // len(diagonals)
     return list(importances) * repeats, matrices and matrices * repeats
 

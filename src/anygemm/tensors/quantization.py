@@ -27,7 +27,7 @@ from anygemm.runtime.cache import cached
 from anygemm.runtime.calls import Call
 from anygemm.runtime.paths import Path
 from anygemm.tensors.casting import copy_beside, dequantize
-from anygemm.tensors.fitting import check_fitting, fit
+from anygemm.tensors.fitting import check_fitting, fit_in_pieces
 from anygemm.tensors.rounding import check_neighbours, read_seed
 from anygemm.tensors.scale_arguments import read_block, read_scale
 from anygemm.tensors.tensor import Tensor
@@ -77,7 +77,7 @@ def quantize(
         dice: dict[str, Any] = {"rounding": rounding, "seed": seed} if read_seed(rounding, seed) else {}
         first = quantize(x, format, block=block, axis=axis, zero_point=zero_point, scale_format=scale_format, scale=scale)
         scheme, _ = read_scheme(format, block, source.storage.shape, is_turned, zero_point, scale_format)
-        return fit(x, first, scheme, method == "search", hessian, **dice)
+        return fit_in_pieces(x, first, scheme, method == "search", hessian, **dice)
 
     scalars = () if seed is None and rounding == "nearest" else read_seed(rounding, seed)
     options, (first, second) = (format, block, axis, zero_point, scale_format), scalars or (None, None)

@@ -1,7 +1,24 @@
-"""Quantized linear layers for PyTorch models."""
+"""Quantized PyTorch models. Importing this also teaches transformers, if it is installed, to read and write them."""
 
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+from anygemm.errors import Unsupported
+from anygemm.torch.exporting import export
 from anygemm.torch.linear import Linear
 from anygemm.torch.loading import from_pretrained, load_
-from anygemm.torch.swapping import quantize_
+from anygemm.torch.pretrained import with_transformers
+from anygemm.torch.quantizing import dequantize_, quantize_
 
-__all__ = ["Linear", "from_pretrained", "load_", "quantize_"]
+__all__ = ["Config", "Linear", "dequantize_", "export", "from_pretrained", "load_", "quantize_"]
+
+if TYPE_CHECKING:
+    from anygemm.torch.hub.config import Config
+else:
+    with contextlib.suppress(Unsupported):
+        Config = with_transformers("quantizer").Config
+
+    def __getattr__(name: str) -> Any:
+        if name == "Config":
+            return with_transformers("quantizer").Config  # It says what to install.
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,12 +1,13 @@
-"""The layer's product and its weight's values as PyTorch operators, which autograd and `torch.compile` can follow."""
+"""The layers' products and their weights' values as PyTorch operators, which autograd and `torch.compile` can follow."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from anygemm.api import grouped_matmul
 from anygemm.tensors import dequantize
-from anygemm.torch.products import product
+from anygemm.torch.products import grouped_product, product, rows_of
 from anygemm.torch.weights import operand_of, read_layout
 
 _WEIGHT = (
@@ -47,7 +48,7 @@ def _linear_result(x: Any, bias: Any, activations: str | None, layout: str, *arr
 
 @torch.library.custom_op("anygemm::values", mutates_args=(), schema=f"(ScalarType dtype, {_WEIGHT}) -> Tensor")
 def values(dtype: Any, layout: str, *arrays: Any) -> Any:
-    """The weight as a plain `[N, K]` tensor."""
+    """The weight as a plain tensor."""
     return dequantize(operand_of(layout, arrays), dtype)
 
 
@@ -76,3 +77,65 @@ def _gradients(ctx: Any, gradient: Any, weight: Callable[[], Any]) -> tuple[Any,
 
 
 linear.register_autograd(_backward, setup_context=_keep_weight)
+
+
+@torch.library.custom_op(
+    "anygemm::grouped_linear",
+    mutates_args=(),
+    schema=f"(Tensor rows, Tensor offsets, str? activations, {_WEIGHT}) -> Tensor",
+)
+def grouped_linear(rows: Any, offsets: Any, activations: str | None, layout: str, *arrays: Any) -> Any:
+    """`grouped_product`, for a weight in parts."""
+    return grouped_product(rows.detach(), offsets, activations, layout, arrays)
+
+
+@grouped_linear.register_fake
+def _grouped_result(rows: Any, offsets: Any, activations: str | None, layout: str, *arrays: Any) -> Any:
+    return rows.new_empty((rows.shape[0], read_layout(layout)[0].shape[-2]))
+
+
+@torch.library.custom_op(
+    "anygemm::grouped_gradient", mutates_args=(), schema=f"(Tensor gradient, Tensor offsets, {_WEIGHT}) -> Tensor"
+)
+def grouped_gradient(gradient: Any, offsets: Any, layout: str, *arrays: Any) -> Any:
+    """The gradient of `grouped_linear`'s rows."""
+    return grouped_matmul(gradient.detach(), operand_of(layout, arrays), offsets, out_format=gradient.dtype)
+
+
+@grouped_gradient.register_fake
+def _grouped_gradient_result(gradient: Any, offsets: Any, layout: str, *arrays: Any) -> Any:
+    return gradient.new_empty((gradient.shape[0], read_layout(layout)[0].shape[-1]))
+
+
+def _keep_groups(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    _, offsets, _, ctx.layout, *arrays = inputs
+    ctx.save_for_backward(offsets, *arrays)
+
+
+def _grouped_backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+    offsets, *arrays = ctx.saved_tensors
+    return grouped_gradient(gradient, offsets, ctx.layout, *arrays), *(None for _ in ctx.needs_input_grad[1:])
+
+
+grouped_linear.register_autograd(_grouped_backward, setup_context=_keep_groups)
+
+
+def multiply_groups(rows: Any, offsets: Any, activations: str | None, layout: str, arrays: Sequence[Any]) -> Any:
+    """`grouped_product`, as an operator only where something has to follow it."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or rows.is_meta or rows.requires_grad:
+        return grouped_linear(rows, offsets, activations, layout, *arrays)
+    return grouped_product(rows, offsets, activations, layout, arrays)
+
+
+@torch.library.custom_op(
+    "anygemm::look_up", mutates_args=(), schema=f"(Tensor indices, ScalarType dtype, {_WEIGHT}) -> Tensor"
+)
+def look_up(indices: Any, dtype: Any, layout: str, *arrays: Any) -> Any:
+    """The values of some of the weight's rows."""
+    rows = dequantize(rows_of(indices.reshape(-1), layout, arrays), dtype)
+    return rows.reshape(*indices.shape, rows.shape[-1])
+
+
+@look_up.register_fake
+def _look_up_result(indices: Any, dtype: Any, layout: str, *arrays: Any) -> Any:
+    return indices.new_empty((*indices.shape, read_layout(layout)[0].shape[-1]), dtype=dtype)

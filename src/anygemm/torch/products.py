@@ -8,13 +8,16 @@ from typing import Any
 
 import torch
 
+from anygemm.api import grouped_matmul
 from anygemm.arrays.buffer import Buffer, by_slot
 from anygemm.arrays.coded import adopt, adopt_operand
+from anygemm.contract.scaling import PARTS
 from anygemm.errors import Error
 from anygemm.formats.quantizing import RECIPES
 from anygemm.product.call import Options, Product, product_for
 from anygemm.runtime.cache import cached
 from anygemm.runtime.paths import Path
+from anygemm.tensors import Tensor, quantize
 from anygemm.tensors.fused import QuantizingProduct
 from anygemm.torch.weights import operand_of, read_layout
 
@@ -32,6 +35,26 @@ def product(x: Any, bias: Any, activations: str | None, layout: str, arrays: Seq
         result = prepared.run(buffers, 1, 1)
         _remember(prepared, buffers, (layout, activations), (x, bias, *arrays))
     return result
+
+
+def grouped_product(rows: Any, offsets: Any, activations: str | None, layout: str, arrays: Sequence[Any]) -> Any:
+    """Each group of rows times its own matrix of a stack, in the type of `rows`."""
+    a = rows if activations is None else quantize(rows, activations, block=activation_block(activations, layout))
+    return grouped_matmul(a, operand_of(layout, arrays).mT, offsets, out_format=rows.dtype)
+
+
+def rows_of(indices: Any, layout: str, arrays: Sequence[Any]) -> Tensor:
+    """Some rows of a matrix, each with scales of its own."""
+    weight, (reading, _) = operand_of(layout, arrays), read_layout(layout)
+    height, width = reading.block or (-1, -1)
+
+    def take(array: Any, places: Any) -> Any:  # As bytes, since PyTorch cannot index every narrow float.
+        return array.view(torch.uint8).index_select(0, places).view(array.dtype)
+
+    places = indices if height == 1 else indices // (reading.shape[0] if height == -1 else height)
+    parts = {name: take(part, places) if PARTS[name] == "block" else part for name, part in weight._parts.items()}
+    reading = reading._replace(shape=(len(indices), reading.shape[1]), block=(1, width))
+    return Tensor(take(weight._array, indices), reading, parts=parts)
 
 
 def foresee(like: Any, bias: Any, activations: str | None, layout: str, arrays: Sequence[Any]) -> None:

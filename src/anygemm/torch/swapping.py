@@ -1,66 +1,31 @@
-"""Replacing the linear layers of a model."""
+"""Putting quantized modules into a model, and taking them out."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
-from anygemm.checkpoints.patterns import skipped
-from anygemm.errors import InvalidProblem
-from anygemm.formats.quantizing import RECIPES
-from anygemm.tensors import quantize
-from anygemm.torch.linear import Linear, read_activations
+from anygemm.errors import InvalidProblem, Unsupported
+from anygemm.torch import experts
+from anygemm.torch.embedding import Embedding, plain_class, quantize_embedding
+from anygemm.torch.holder import Holder
+from anygemm.torch.linear import Linear
+from anygemm.torch.offloading import attach_hook, detach_hook
+from anygemm.torch.places import Place
+from anygemm.torch.weights import Weight
 
-_GROUPS = (1, 128)
+_MODULE_STATE = frozenset(vars(nn.Module()))
 
 
-def quantize_(
-    model: Any,
-    weights: Any = "int4",
-    block: Sequence[int] | None = _GROUPS,
-    activations: Any = None,
-    *,
-    zero_point: bool = False,
-    scale_format: Any = None,
-    skip: str | Iterable[str] = (),
-) -> Any:
-    """Replace a model's linear layers with quantized ones, and return the model. After an error it is unchanged.
+class Replacement(NamedTuple):
+    """A quantized weight, and the places that share it."""
 
-    A layer stays as it is if its weight is tied to a module that stays, or if it is a subclass of `nn.Linear`.
-
-    Args:
-        model: A module, on any device.
-        weights: A format or a recipe, as for `ag.quantize`.
-        block: The outputs and inputs that share a scale. A recipe has its own.
-        activations: A format or recipe, such as "int8", to which each layer quantizes its input.
-        zero_point: As for `ag.quantize`.
-        scale_format: As for `ag.quantize`.
-        skip: Glob patterns for layers to leave, such as "lm_head" or "layers.0.*_proj".
-    """
-    check_model(model)
-    activations = read_activations(activations)
-    if str(weights).lower() in RECIPES and block == _GROUPS:
-        block = None
-    modules = dict(model.named_modules(remove_duplicate=False))
-    layers = {name: module for name, module in modules.items() if is_plain_linear(module) or is_transposed(module)}
-    if not isinstance(skip, Iterable):
-        raise InvalidProblem(f"skip is {skip!r}; use a pattern such as 'lm_head', or a list of them")
-    left = skipped(layers, [skip] if isinstance(skip, str) else skip) if layers else set()
-    staying = (module for name, module in modules.items() if name not in layers or name in left)
-    kept = {id(parameter) for module in staying for parameter in module.parameters(recurse=False)}
-    chosen = {layer: name for name, layer in layers.items() if id(layer.weight) not in kept}
-    if not chosen:
-        raise InvalidProblem("model has no nn.Linear left to quantize; any are skipped, tied or already quantized")
-    replacements = {}
-    for layer, name in chosen.items():
-        values = _checked_weight(layer, name)
-        weight = quantize(values, weights, block=block, zero_point=zero_point, scale_format=scale_format)
-        replacements[layer] = Linear(weight, layer.bias, activations=activations, dtype=values.dtype)
-    swap(model, replacements)
-    return model
+    places: Sequence[Place]
+    held: Weight
+    activations: str | None
 
 
 def check_model(model: Any) -> None:
@@ -71,35 +36,92 @@ def check_model(model: Any) -> None:
         raise InvalidProblem("model is one layer, which cannot replace itself; wrap it in nn.Sequential")
 
 
-def is_plain_linear(module: Any) -> bool:
-    """Whether a call of the module is just its product. Subclasses, pruning and offloading all add something."""
-    return type(module) is nn.Linear and "weight" in module._parameters and "forward" not in vars(module)
+def install(model: Any, replacements: Iterable[Replacement]) -> None:
+    """Put each weight in its places, on the devices of the parameters that are there."""
+    layers = {}
+    for places, held, activations in replacements:
+        holders, copies = [], {}
+        for place in {(each.module, each.attribute): each for each in places}.values():
+            module, old, hook = place.module, place.parameter, detach_hook(place.module)
+            if old.device not in copies:  # An offloaded parameter is on the meta device.
+                copies[old.device] = held if old.is_meta else held.map(lambda each, old=old: each.to(old.device))  # type: ignore[misc]
+            own = copies[old.device]
+            if place.kind == "embedding":
+                quantize_embedding(holder := module, own)
+            elif place.kind == "linear":
+                holder = layers[module] = _linear_for(place, own, activations)
+            else:
+                del module._parameters[place.attribute]
+                holder = experts.Stack(own, old.dtype, activations).train(module.training)
+                module.add_module(place.attribute, holder)
+                experts.route_through_stacks(module)
+                attach_hook(module, hook)
+            attach_hook(holder, copy.copy(hook))
+            holders.append(holder)
+        if len(holders) > 1:
+            for holder in holders:
+                holder._twins = tuple(holders)
+    _swap(model, layers)
 
 
-def is_transposed(module: Any) -> bool:
-    """Whether it is GPT-2's linear layer, whose weight is `[inputs, outputs]`."""
-    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+def uninstall(model: Any) -> Any:
+    """Give every quantized module a plain parameter again. Returns the model, or its replacement if it is a layer."""
+    holders = [module for module in model.modules() if isinstance(module, Holder)]
+    if any(holder._offloaded is not None for holder in holders):
+        raise Unsupported("an offloaded model cannot be dequantized; load it on one device first")
+    owners = {child: (parent, name) for parent in model.modules() for name, child in parent._modules.items()}
+    layers, made = {}, dict[Any, Any]()
+    for holder in holders:
+        kind = experts.kind_of(owners[holder][0]) if isinstance(holder, experts.Stack) else None
+        is_turned = kind.is_turned if kind else getattr(holder, "_replaces", nn.Linear) is not nn.Linear
+        if (key := (holder._twins or holder, is_turned)) not in made:
+            values = holder._values()
+            made[key] = nn.Parameter(values.mT.contiguous() if is_turned else values)
+        if isinstance(holder, experts.Stack):
+            parent, name = owners[holder]
+            hook = detach_hook(parent)
+            del parent._modules[name]
+            parent.register_parameter(name, made[key])
+            experts.route_as_before(parent)
+            attach_hook(parent, hook)
+        else:
+            hook = detach_hook(holder)
+            layers[holder] = _plain_module(holder, made[key])
+            attach_hook(layers[holder], hook)
+    _swap(model, layers)
+    return layers.get(model, model)
 
 
-def swap(model: Any, replacements: Mapping[Any, Linear]) -> None:
+def _linear_for(place: Place, held: Weight, activations: str | None) -> Linear:
+    old, new = place.module, Linear(held, activations=activations)
+    new.bias, new._like = old.bias, new._like.to(place.parameter.dtype)
+    if place.is_turned:
+        new._replaces = type(old)
+    vars(new).update({name: value for name, value in vars(old).items() if name[0] != "_" and not hasattr(new, name)})
+    new._foresee()
+    return new
+
+
+def _plain_module(holder: Any, weight: Any) -> Any:
+    plain = object.__new__(plain_class(holder) if isinstance(holder, Embedding) else holder._replaces)
+    nn.Module.__init__(plain)
+    vars(plain).update({name: value for name, value in vars(holder).items() if name not in (*_MODULE_STATE, *Holder.FIELDS)})
+    plain.weight = weight
+    plain._parameters.update(holder._parameters)
+    plain._modules.update(holder._modules)
+    for name, buffer in holder._buffers.items():
+        if name not in Holder.FIELDS:
+            plain.register_buffer(name, buffer, persistent=name not in holder._non_persistent_buffers_set)
+    return plain
+
+
+def _swap(model: Any, replacements: Mapping[Any, Any]) -> None:
     """Put each new layer wherever the old one was, with its mode and its hooks."""
     for old, new in replacements.items():
         new.train(old.training)
-        for name, hooks in vars(old).items():
+        for name in _MODULE_STATE:
             if "hook" in name and ("forward" in name or "backward" in name):
-                setattr(new, name, hooks)
+                setattr(new, name, getattr(old, name))
     for parent in list(model.modules()):
         for name, child in parent._modules.items():
             parent._modules[name] = replacements.get(child, child)
-
-
-def _checked_weight(layer: Any, name: str) -> Any:
-    weight = layer.weight.detach()
-    if weight.is_meta:
-        raise InvalidProblem(f"'{name}.weight' is on the meta device, so it has no values; load the model first")
-    if not weight.is_floating_point() or weight.itemsize == 1:
-        raise InvalidProblem(f"'{name}.weight' is {weight.dtype}; quantize_ takes floats of 16 bits or more")
-    if not (finite := torch.isfinite(weight)).all():
-        at = (~finite).nonzero()[0].tolist()
-        raise InvalidProblem(f"'{name}.weight' holds {weight[*at].item()} at {at}; mend it, or pass skip={name!r}")
-    return weight.T if is_transposed(layer) else weight

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +15,12 @@ from anygemm.arrays.buffer import device_name
 from anygemm.arrays.coded import describe
 from anygemm.arrays.reading import Reading
 from anygemm.contract.scaling import PARTS
-from anygemm.errors import BufferTooSmall, InvalidProblem, Unsupported
+from anygemm.errors import InvalidProblem
 from anygemm.files.parts import least_version, stored_format, take_apart, tensor_of
-from anygemm.files.stored import VERSION
+from anygemm.files.state import ARRAYS, from_state
 from anygemm.formats.table import Format
 from anygemm.tensors import Prepared, Tensor, cast, dequantize, prepare, view
 
-ARRAYS = ("codes", *PARTS)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -35,6 +34,21 @@ class Weight(NamedTuple):
     arrays: Sequence[Any]
     order: Any = None
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`[N, K]`, or `[experts, N, K]`."""
+        return read_layout(self.layout)[0].shape
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        """The arrays and the order."""
+        return (*self.arrays, self.order)
+
+    def map(self, change: Callable[[Any], Any]) -> Weight:
+        """The same weight, with each tensor that it has put through a function."""
+        *arrays, order = (None if each is None else change(each) for each in self.tensors)
+        return Weight(self.layout, arrays, order)
+
 
 @functools.cache
 def read_layout(text: str) -> tuple[Reading, tuple[Any, ...]]:
@@ -46,10 +60,12 @@ def read_layout(text: str) -> tuple[Reading, tuple[Any, ...]]:
     return Reading(Format(format), tuple(shape), axis, block=block and tuple(block), group_axis=group_axis), dtypes
 
 
-def hold(weight: Any) -> Weight:
+def hold(weight: Any, rank: int = 2) -> Weight:
     """Prepare a weight of any library, on the device where it is."""
+    if isinstance(weight, Weight):
+        return weight
     buffer = describe(weight, "weight")
-    if len(buffer.storage.shape) != 2 or buffer.storage.format.family == "complex":
+    if len(buffer.storage.shape) != rank or buffer.storage.format.family == "complex":
         raise InvalidProblem(
             f"weight is {buffer.storage.format} of shape {buffer.storage.shape}; use a real matrix, [outputs, inputs]"
         )
@@ -77,47 +93,37 @@ def operand_of(layout: str, arrays: Sequence[Any]) -> Prepared:
     return Prepared(parts.pop("codes"), reading, parts=parts)
 
 
-def to_state(weight: Weight) -> dict[str, Any]:
+def to_state(weight: Weight, activations: str | None = None) -> dict[str, Any]:
     """The entries of a state dict, in the public layout."""
     reading, dtypes = read_layout(weight.layout)
     parts = {part: array.view(dtype) for part, array, dtype in zip(ARRAYS, weight.arrays, dtypes, strict=True) if dtype}
-    format, inputs, block = reading.format, reading.shape[1], reading.block
+    format, inputs, block = reading.format, reading.shape[-1], reading.block
     if weight.order is not None and block:
         places = weight.order.argsort()
         parts |= {"codes": _take_columns(Tensor(parts["codes"], reading), places), "group_index": places // block[1]}
-    parts["codes"] = parts["codes"][:, : -(-inputs * format.bits // 8) if format.is_packed else inputs].contiguous()
+    parts["codes"] = parts["codes"][..., : -(-inputs * format.bits // 8) if format.is_packed else inputs].contiguous()
     if stored_format(format) is Format.uint8:
         parts["codes"] = parts["codes"].view(torch.uint8)
     description = {"format": format, "shape": reading.shape, "block": block, "parts": list(parts)}
     if dtypes[1] and dtypes[1].itemsize == 1:  # Not every serializer knows e8m0.
         parts["scale"], description["scale_format"] = weight.arrays[1], Format(dtypes[1])
+    if activations:
+        description["activations"] = activations
     text = json.dumps({"version": least_version(format, parts), **description})
     parts["description"] = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
     return {f"weight_{part}": array for part, array in parts.items()}
 
 
-def from_state(state: Mapping[str, Any], prefix: str) -> tuple[Tensor, list[str]]:
-    """The weight that `to_state` wrote under a prefix, and the names of its entries."""
-    names = {part: name for part in (*ARRAYS, "description") if (name := f"{prefix}weight_{part}") in state}
-    parts = {part: state[name] for part, name in names.items()}
-    try:
-        description = json.loads(bytes(parts.pop("description").tolist()))
-        if description["version"] not in range(1, VERSION + 1):
-            raise Unsupported(f"'{prefix}weight' has format version {description['version']!r}; upgrade anygemm")
-        codes, format = parts.pop("codes"), Format(description["format"])
-        if Format(codes.dtype) is not stored_format(format):
-            raise InvalidProblem(f"its {format} codes have been converted to {codes.dtype}")
-        if missing := set(description["parts"]) - names.keys():
-            raise InvalidProblem(f"it has no {missing.pop()!r}")
-        tensor = tensor_of({"codes": codes, **parts}, description)
-    except (KeyError, TypeError, ValueError, BufferTooSmall) as error:
-        fault = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise InvalidProblem(f"'{prefix}weight' is damaged: {fault}") from error
-    for part in parts:
-        array = getattr(tensor, part)
-        if not np.isfinite(np.asarray(view(array, array.dtype))).all():
-            raise InvalidProblem(f"{names[part]!r} holds NaN or infinity; scales must be finite")
-    return tensor, list(names.values())
+def is_as_stored(weight: Weight) -> bool:
+    """Whether its arrays have the very bytes of its state's entries."""
+    reading, _ = read_layout(weight.layout)
+    codes = weight.arrays[0]
+    return weight.order is None and codes.shape[-1] * codes.itemsize * 8 == reading.shape[-1] * reading.format.bits
+
+
+def tensor_in(weight: Weight) -> Tensor:
+    """The weight in the public layout, with its columns in their own order."""
+    return from_state(to_state(weight), "")
 
 
 def from_numpy(array: Any) -> Any:
@@ -152,4 +158,4 @@ def _sorted_by_group(tensor: Tensor) -> tuple[Tensor, Any]:
 
 def _take_columns(codes: Tensor, columns: Any) -> Any:
     unpacked = dequantize(codes, Format.int8 if codes.format.lowest else Format.uint8)
-    return cast(unpacked.index_select(1, columns), codes.format).data
+    return cast(unpacked.index_select(-1, columns), codes.format).data

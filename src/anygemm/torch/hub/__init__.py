@@ -1,0 +1,1 @@
+"""What plugs anygemm into transformers. Only these modules import it."""

@@ -1,0 +1,110 @@
+"""`ag.torch.from_pretrained`: transformers' own, with our quantizer in place of the one that a checkpoint names."""
+
+from __future__ import annotations
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.utils import cached_file
+
+from anygemm.checkpoints.folder import INDEX_SUFFIX, find_weights, locate_tensors, read_json
+from anygemm.checkpoints.gguf_file import is_gguf
+from anygemm.checkpoints.loading import open_checkpoint
+from anygemm.checkpoints.settings import SETTINGS_FILES, read_settings
+from anygemm.errors import InvalidProblem, Unsupported
+from anygemm.torch.hub.config import Config, Request
+from anygemm.torch.hub.converting import Unread
+from anygemm.torch.hub.gguf_models import open_model
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+def load(name: str, device: Any, dtype: Any, activations: str | None, options: dict[str, Any]) -> Any:
+    """The model on its device; and the loading report too, if that is asked for."""
+    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    is_stored = options.get("quantization_config") is None
+    if not is_stored and device.type != "cpu":
+        options.setdefault("device_map", device)  # It is quantized there.
+    request = Request(activations, checks_shapes=not options.get("ignore_mismatched_sizes"))
+    try:
+        if is_gguf(Path(name)) or options.get("gguf_file"):
+            if not is_stored:
+                raise InvalidProblem(f"{name} is a GGUF file, which is already quantized; leave quantization_config out")
+            file = options.pop("gguf_file", None)
+            kind, config, entries, conversions = open_model(Path(name if file is None else cached_file(name, file, **hub)))
+            request = request._replace(entries=entries, conversions=conversions)
+            config, options = config_of(type(config), config.to_dict(), options)
+        else:
+            kind, config, options = _open_folder(name, hub, options, is_stored)
+            if is_stored and "variant" not in options:
+                request = _with_unusual_files(Path(name, hub.get("subfolder", "")), request, options)
+        if request.entries is not None:
+            options["state_dict"] = {key: Unread(entry) for key, entry in request.entries.items()}
+        if is_stored:
+            options["quantization_config"] = Config(activations=activations)
+            options["quantization_config"]._request = request
+        source = name if request.entries is None else None
+        result = kind.from_pretrained(source, config=config, **{"dtype": dtype or "auto", **options})
+    except OSError as error:
+        raise InvalidProblem(f"cannot load {name}: {error}") from error
+    model = result[0] if isinstance(result, tuple) else result
+    model.name_or_path = model.config.name_or_path = name
+    if options.get("device_map") is None:
+        model.to(device)
+    return result
+
+
+def model_class(settings: dict[str, Any], where: Any) -> Any:
+    """The class of transformers that a config.json names."""
+    names = settings.get("architectures")
+    kind: Any = getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
+    if not (isinstance(kind, type) and transformers.PreTrainedModel in kind.__mro__):
+        raise Unsupported(
+            f"{where}: 'architectures' is {names!r}, which names no model of transformers; pass trust_remote_code=True "
+            "if it brings its own code, or build the model yourself and use ag.torch.load_"
+        )
+    return kind
+
+
+def _open_folder(name: str, hub: dict[str, Any], options: dict[str, Any], is_stored: bool) -> tuple[Any, Any, dict[str, Any]]:
+    if Path(name).is_file():
+        raise InvalidProblem(f"{name} is not a folder or a GGUF file; pass the folder that holds it")
+    folder = Path(name, hub.get("subfolder", ""))
+    is_local = folder.is_dir()
+    path = folder / "config.json" if is_local else Path(cached_file(name, "config.json", **hub))
+    for each in () if is_local else SETTINGS_FILES:  # They land beside config.json.
+        cached_file(name, each, _raise_exceptions_for_missing_entries=False, **hub)
+    settings, config = read_json(path), options.pop("config", None)
+    remote = [each for each in settings.get("auto_map") or () if each.startswith("AutoModel")]
+    if options.get("trust_remote_code") and remote:
+        kind = getattr(transformers, max(remote, key=len))
+        config = config or transformers.AutoConfig.from_pretrained(name, trust_remote_code=True, **hub)
+    else:
+        kind = model_class(settings, path)
+    settings, config_class = (settings, kind.config_class) if config is None else (config.to_dict(), type(config))
+    if is_stored:
+        for section in (settings, settings.get("text_config") or {}):
+            section.pop("quantization_config", None)  # transformers would look for its own kernels.
+    return kind, *config_of(config_class, settings, options)
+
+
+def _with_unusual_files(folder: Path, request: Request, options: dict[str, Any]) -> Request:
+    """Read here what transformers would not find: weights under another name, or an index with no metadata."""
+    if not folder.is_dir() or (any(folder.glob("pytorch_model*.bin")) and not any(folder.glob("*.safetensors*"))):
+        return request
+    files, path = locate_tensors(folder), find_weights(folder)  # Their errors name the shard and the tensor.
+    if path.name == "model.safetensors" or (path.name == f"model{INDEX_SUFFIX}" and "metadata" in read_json(path)):
+        return request
+    if (generation := folder / "generation_config.json").exists():
+        options.setdefault("generation_config", transformers.GenerationConfig.from_dict(read_json(generation)))
+    return request._replace(entries=open_checkpoint(files, read_settings(folder)), files=files)
+
+
+def config_of(config_class: Any, settings: dict[str, Any], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The config, changed by the options that name its fields; and the other options."""
+    own = {key: options.pop(key) for key in ("quantization_config", "torch_dtype") if key in options}
+    settings = {key: value for key, value in settings.items() if not (key.endswith("dtype") and value == "auto")}
+    config, others = config_class.from_dict(copy.deepcopy(settings), return_unused_kwargs=True, **options)
+    return config, others | own
