@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support.checkpoints import write_checkpoint
+from support.checkpoints import save_letter_tokenizer, tiny_llama, write_checkpoint
 
 import anygemm as ag
 from anygemm.cli import main
@@ -114,4 +114,53 @@ def test_a_refusal_writes_nothing(run, line, message):
     before = files()
     code, _, err = run(f"quantize {line}")
     assert (code, files()) == (1, before)
+    assert re.search(message, err)
+
+
+@pytest.fixture
+def llama(run):
+    tiny_llama().save_pretrained("llama")
+    save_letter_tokenizer("llama")
+    Path("text.txt").write_text("\ufeff" + "The quick brown fox jumps over the lazy dog. " * 30)
+
+
+@pytest.mark.usefixtures("llama")
+def test_calibrating_and_exporting_a_model(run):
+    import torch
+    import transformers
+
+    tokens = transformers.AutoTokenizer.from_pretrained("llama")("the lazy fox", return_tensors="pt").input_ids
+    errors, full = {}, tiny_llama()(tokens).logits
+    calibrated = "--method search --calibration text.txt --tokens 100"
+    for name, flags in {
+        "plain": "",
+        "calibrated": f"{calibrated} --embeddings int8",
+        "shared": f"{calibrated} --export",
+    }.items():
+        code, out, err = run(f"quantize llama {name} --block 1,32 {flags}")
+        assert (code, "Calibrating" in err) == (0, bool(flags))
+        assert re.search(rf"{name}: 689\.\d kB -> 1\d\d\.\d kB\n$", out)
+        assert {"tokenizer.json", "generation_config.json"} <= set(os.listdir(name))
+        errors[name] = torch.dist(ag.torch.from_pretrained(name)(tokens).logits, full)
+    assert max(errors["calibrated"], errors["shared"]) < 0.7 * errors["plain"]
+    assert json.loads(Path("shared/config.json").read_text())["quantization_config"]["format"] == "pack-quantized"
+
+
+@pytest.mark.usefixtures("llama")
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("llama out --calibration empty.txt", r"empty\.txt holds no text"),
+        ("llama out --calibration absent.txt", r"cannot read absent\.txt"),
+        ("llama out --calibration llama/model.safetensors", "not UTF-8"),
+        ("llama out --format nf4 --export", "no nf4 weights"),
+        ("llama out --device cuda:99", "cannot use"),
+        ("in.safetensors out.safetensors --export", "--export needs a model's folder"),
+    ],
+)
+def test_a_refusal_of_a_model_writes_nothing(run, line, message):
+    Path("empty.txt").write_text(" \n")
+    before = set(os.listdir())
+    code, _, err = run(f"quantize {line}")
+    assert (code, set(os.listdir())) == (1, before)
     assert re.search(message, err)

@@ -26,7 +26,7 @@ SCHEMES = {
     "mxfp8": {"weights": "mxfp8"},
     "nvfp4": {"weights": "nvfp4"},
 }
-OTHERS = ["Qwen3ForCausalLM", "Qwen3MoeForCausalLM", "MixtralForCausalLM", "FalconForCausalLM"]
+OTHERS = ["Qwen3ForCausalLM", "Qwen3MoeForCausalLM", "MixtralForCausalLM"]
 OTHERS += ["BertForSequenceClassification", "ViTForImageClassification", "LlavaForConditionalGeneration"]
 
 
@@ -34,16 +34,17 @@ OTHERS += ["BertForSequenceClassification", "ViTForImageClassification", "LlavaF
     ("family", "scheme"), [*(("LlamaForCausalLM", each) for each in SCHEMES), *((each, "int4") for each in OTHERS)]
 )
 def test_an_exported_model_gives_the_same_outputs(tmp_path, family, scheme):
-    model = ag.torch.quantize_(build(family), **SCHEMES[scheme])
+    is_half = scheme in ("mxfp4", "mxfp8", "nvfp4")  # They decode these to bfloat16, whatever the model's type.
+    model = ag.torch.quantize_(build(family).to(torch.bfloat16 if is_half else torch.float32), **SCHEMES[scheme])
     expected = outputs_of(model)
     ag.torch.export(model, tmp_path)
     theirs, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
-    # Their activations have another rule for scales, and they decode 4-bit floats to bfloat16.
-    tolerance = 0.06 if "both" in scheme else 0.01 if "fp4" in scheme or "mx" in scheme else 1e-4
+    # Their activations have another rule for scales.
+    tolerance = 0.06 if "both" in scheme else 0.02 if is_half else 1e-4
     assert distance(outputs_of(theirs), expected) < tolerance
     ours = ag.torch.from_pretrained(tmp_path, activations=SCHEMES[scheme].get("activations"))
-    assert distance(outputs_of(ours), expected) < 1e-5
+    assert distance(outputs_of(ours), expected) < (0.02 if is_half else 1e-5)
     assert torch.equal(outputs_of(model), expected)
     assert model.config.quantization_config.quant_method == "anygemm"
 

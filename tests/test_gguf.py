@@ -12,6 +12,9 @@ Kind = gguf.GGMLQuantizationType
 
 NARROW = {"Q4_0": 4, "Q4_1": 4, "Q5_0": 5, "Q5_1": 5, "Q8_0": 8, "Q2_K": 2, "Q3_K": 3, "Q4_K": 4, "Q5_K": 5, "Q6_K": 6}
 NARROW |= {"IQ4_NL": 4, "IQ4_XS": 4, "MXFP4": 4}
+EXPERTS = {"expert_count": 4, "expert_used_count": 2}
+YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 32.0, "rope.scaling.original_context_length": 4096}
+YARN |= {"rope.freq_base": 150000.0, "context_length": 131072, "attention.layer_norm_rms_epsilon": 1e-5}
 
 
 def random_blocks(rng, kind, shape):
@@ -27,7 +30,9 @@ def random_blocks(rng, kind, shape):
 def write(path, tensors, architecture="llama", settings=(), **options):
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in dict(settings).items():
-        (writer.add_float32 if isinstance(value, float) else writer.add_uint32)(f"{architecture}.{key}", value)
+        {float: writer.add_float32, int: writer.add_uint32, str: writer.add_string}[type(value)](
+            f"{architecture}.{key}", value
+        )
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
@@ -63,7 +68,11 @@ def test_shards_and_damage(tmp_path, rng):
     write(tmp_path / "m.gguf", tensors, split_max_tensors=1)
     first, second = sorted(tmp_path.iterdir())
     assert ag.checkpoints.load(first).keys() == ag.checkpoints.load(second).keys() == {"a", "b"}
-    for content, message in ((second.read_bytes()[:-40], "damaged"), (b"not a model at all", "not a GGUF"), (b"", "damaged")):
+    for content, message in (
+        (second.read_bytes()[:-40], "damaged"),
+        (b"not a model at all", "not a GGUF"),
+        (b"", "damaged"),
+    ):
         second.write_bytes(content)
         with pytest.raises(ag.InvalidProblem, match=f"{second.name}.*{message}"):
             ag.checkpoints.load(first)
@@ -81,7 +90,7 @@ def convert(model, architecture):
     names = gguf.get_tensor_name_map({name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}[architecture], 2)
     for name, parameter in model.named_parameters():
         values, kind = parameter.detach().numpy(), Kind.F32
-        is_turned = architecture == "gpt2" and ".c_" in name or architecture == "gpt-oss" and values.ndim == 3
+        is_turned = (architecture == "gpt2" and ".c_" in name) or (architecture == "gpt-oss" and values.ndim == 3)
         values = values.mT if is_turned and values.ndim > 1 else values
         if values.ndim > 1 and not name.endswith(("gate.weight", "router.weight", "bias")):
             kind = Kind.Q8_0 if "embed" in name else Kind.MXFP4 if values.ndim == 3 else Kind.Q4_1
@@ -97,7 +106,10 @@ def convert(model, architecture):
                 suffix = "bias" if name.endswith("bias") else "weight"
                 tensors[f"blk.{name.split('.')[2]}.ffn_{part}_exps.{suffix}"] = np.ascontiguousarray(each), kind
         else:
-            tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = data, kind
+            tensors[names.get_name(name.replace("sinks", "sinks.weight"), try_suffixes=(".weight", ".bias"))] = (
+                data,
+                kind,
+            )
     settings = {"block_count": 2, "context_length": 32, "embedding_length": 64, "vocab_size": 48}
     settings |= {"feed_forward_length": 128, "attention.head_count": 2, "attention.key_length": 32}
     settings |= {"attention.head_count_kv": getattr(config, "num_key_value_heads", 2), "rope.freq_base": 10000.0}
@@ -106,22 +118,20 @@ def convert(model, architecture):
 
 @pytest.mark.filterwarnings("error:.*(no place|held at full size)")
 @pytest.mark.parametrize(
-    ("family", "architecture", "changes", "options"),
+    ("family", "architecture", "changes", "more"),
     [
         ("LlamaForCausalLM", "llama", {"num_key_value_heads": 1, "tie_word_embeddings": True}, {}),
-        ("Qwen3MoeForCausalLM", "qwen3moe", {}, {"moe_intermediate_size": 96}),
-        ("MixtralForCausalLM", "llama", {"rope_theta": 10000.0, "rms_norm_eps": 1e-6}, {}),
-        ("GPT2LMHeadModel", "gpt2", {}, {"vocab_size": 48}),
+        ("Qwen3MoeForCausalLM", "qwen3moe", {"norm_topk_prob": True}, EXPERTS | {"expert_feed_forward_length": 96}),
+        ("MixtralForCausalLM", "llama", {"rope_theta": 10000.0, "rms_norm_eps": 1e-6}, EXPERTS),
+        ("GptOssForCausalLM", "gpt-oss", {}, EXPERTS | YARN | {"expert_feed_forward_length": 64}),
+        ("GPT2LMHeadModel", "gpt2", {}, {}),
         ("Gemma2ForCausalLM", "gemma2", {}, {}),
     ],
 )
-def test_a_file_as_a_model(tmp_path, family, architecture, changes, options):
+def test_a_file_as_a_model(tmp_path, family, architecture, changes, more):
     reference = build(family, **changes)
     tensors, settings = convert(reference, architecture)
-    if "Moe" in family or "Mixtral" in family:
-        settings |= {"expert_count": 4, "expert_used_count": 2}
-        settings |= {"expert_feed_forward_length": options.pop("moe_intermediate_size")} if options else {}
-    model = ag.torch.from_pretrained(write(tmp_path / "m.gguf", tensors, architecture, settings), **options)
+    model = ag.torch.from_pretrained(write(tmp_path / "m.gguf", tensors, architecture, settings | more))
     assert distance(outputs_of(model), outputs_of(reference)) < 1e-4
     assert size_of(model) < 0.25 * size_of(reference)
     model.save_pretrained(tmp_path / "saved")

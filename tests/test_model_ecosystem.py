@@ -126,9 +126,16 @@ def test_a_device_map_with_a_disk(tmp_path, device, family):
     config, kind = ag.torch.Config(embeddings="int8"), type(original)
     expected = outputs_of(kind.from_pretrained(tmp_path / "original", quantization_config=config))
     layers = next(name for name, _ in original.named_modules() if name.endswith("layers"))
-    places = {name: device for name, _ in original.named_modules() if name == "lm_head" or name.rpartition(".")[0] == layers[:-7]}
+    places = {
+        name: device
+        for name, _ in original.named_modules()
+        if name == "lm_head" or name.rpartition(".")[0] == layers[:-7]
+    }
     places = {name: 0 if device == "cuda" else each for name, each in places.items() if name != layers}
-    options = {"device_map": places | {f"{layers}.0": "disk", f"{layers}.1": "cpu"}, "offload_folder": tmp_path / "disk"}
+    options = {
+        "device_map": places | {f"{layers}.0": "disk", f"{layers}.1": "cpu"},
+        "offload_folder": tmp_path / "disk",
+    }
     model = kind.from_pretrained(tmp_path / "original", quantization_config=config, **options)
     model.save_pretrained(tmp_path / "saved")
     for each in (model, kind.from_pretrained(tmp_path / "saved", **options)):

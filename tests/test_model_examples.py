@@ -2,23 +2,18 @@
 
 import re
 import runpy
-import string
 import sys
 from pathlib import Path
 
 import pytest
-from support.checkpoints import tiny_llama
+from support.checkpoints import save_letter_tokenizer, tiny_llama
 
-transformers = pytest.importorskip("transformers")
+pytest.importorskip("transformers")
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    import tokenizers
-
-    letters = tokenizers.models.BPE({letter: code for code, letter in enumerate(string.printable[:95])}, [])
-    tokenizer = tokenizers.Tokenizer(letters)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="0").save_pretrained(tmp_path)
+    save_letter_tokenizer(tmp_path)
     tiny_llama().save_pretrained(tmp_path)
 
     def run(name, *arguments):

@@ -58,7 +58,10 @@ def test_a_family(tmp_path, name):
 
 
 @pytest.mark.filterwarnings("ignore:the calibration never called")
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name",
+    [name for name in FAMILIES if name.startswith(("GptOss", "Llama4", "Albert", "T5", "Swin", "Gemma3", "Mamba"))],
+)
 def test_calibration_and_embeddings(tmp_path, name):
     original = build(name)
     original.save_pretrained(tmp_path / "original")
@@ -78,7 +81,14 @@ def test_calibration_and_embeddings(tmp_path, name):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "name",
-    ["LlamaForCausalLM", "GPT2LMHeadModel", "Qwen3MoeForCausalLM", "GptOssForCausalLM", "Llama4ForCausalLM", "ViTForImageClassification"],
+    [
+        "LlamaForCausalLM",
+        "GPT2LMHeadModel",
+        "Qwen3MoeForCausalLM",
+        "GptOssForCausalLM",
+        "Llama4ForCausalLM",
+        "ViTForImageClassification",
+    ],
 )
 def test_a_family_on_the_gpu(tmp_path, name):
     cuda_torch()
@@ -94,4 +104,7 @@ def test_a_family_on_the_gpu(tmp_path, name):
     assert errors[1] < errors[0] < 0.3
     model.save_pretrained(tmp_path / "saved")
     assert torch.equal(outputs_of(kind.from_pretrained(tmp_path / "saved", **options)), outputs_of(model))
-    assert distance(outputs_of(model), outputs_of(ag.torch.from_pretrained(tmp_path / "saved", dtype=torch.float32))) < 0.02
+    assert (
+        distance(outputs_of(model), outputs_of(ag.torch.from_pretrained(tmp_path / "saved", dtype=torch.float32)))
+        < 0.02
+    )

@@ -55,7 +55,9 @@ def test_no_block_is_worse_and_the_layout_is_the_same(rng, name):
     for importance in (None, hessian.diagonal()):
         found = ag.quantize(weight, format, **options, method="search", hessian=importance)
         assert repr(found) == repr(plain)
-        errors, limits = (block_errors(each, weight, 1 if importance is None else importance) for each in (found, plain))
+        errors, limits = (
+            block_errors(each, weight, 1 if importance is None else importance) for each in (found, plain)
+        )
         assert (errors <= limits * (1 + 1e-4)).all()
         assert errors.sum() < limits.sum()
     np.testing.assert_array_equal(weight, before)

@@ -246,12 +246,26 @@ def test_modules_that_read_weights_still_work():
 
 @pytest.mark.parametrize(
     "write",
-    [nn.init.zeros_, lambda w: w.data.add_(1), lambda w: w.__setitem__(0, 1), lambda w: setattr(w, "data", w + 1)],
+    [nn.init.zeros_, lambda w: w.data.mul_(2), lambda w: w.__setitem__(0, 0), lambda w: setattr(w, "data", w * -3)],
 )
-def test_a_write_to_the_weight_is_refused_and_not_lost(write):
-    model, values = make("int4", "cpu")
-    with pytest.raises(ag.Unsupported, match="read-only"):
+@pytest.mark.parametrize("kind", ["int4", "uint4", "mxfp4", "nvfp4 both", "act-order"])
+def test_a_write_to_the_weight_is_rounded_again_and_not_lost(write, kind):
+    (model, values), before = make(kind, "cpu"), repr(make(kind, "cpu")[0])
+    write(values)
+    with pytest.warns(UserWarning, match="rounded again"):
         write(model[0].weight)
+    assert (model[0].weight - values).norm() <= 0.15 * values.norm()
+    assert repr(model) == before
+
+
+def test_a_write_that_changes_nothing_or_cannot_be_held_leaves_the_weight():
+    model, values = make("uint4", "cpu")
+    with pytest.warns(UserWarning, match="rounded again"):
+        model[0].weight.data += 0
+    with pytest.raises(ag.InvalidProblem, match="finite values"):
+        model[0].weight.div_(0)
+    with pytest.raises(ag.Unsupported, match="cannot be replaced"):
+        model[0].weight = nn.Parameter(values)
     assert model[0].weight.tolist() == values.tolist()
 
 

@@ -110,26 +110,57 @@ def test_a_quantized_model_is_near_its_original_and_survives_save_pretrained(tmp
         ({"model.layers.0.self_attn.q_proj.bias": None}, r"no tensor '.*q_proj\.bias'"),
         ({"model.norm.weight": np.ones(1)}, r"'model\.norm\.weight' has shape \(1,\)"),
         ({"model.norm.weight": np.full(128, np.nan)}, r"'model\.norm\.weight' holds nan"),
+        ({"model.norm.weight": np.ones(128, np.int8)}, r"'model\.norm\.weight', but .* no tensor"),
+        ({"model.layers.0.mlp.up_proj.scales": None}, r"no tensor '.*up_proj\.scales'"),
+        ({"model.layers.0.mlp.up_proj.bias": np.ones(256)}, r"model\.safetensors: '.*up_proj\.bias'.*no place"),
+        ({"model.layers.0.self_attn.q_norm.weight": np.ones(32)}, r"'.*q_norm\.weight'.*no place"),
+        ({"model.layers.1.input_layernorm.weight": np.ones(128)}, r"'model\.layers\.1\..*no place"),
+        ({"lm_head.weight_scale": np.ones(1)}, r"'lm_head\.weight_scale' is part of a quantized layer"),
     ],
 )
-def test_a_bad_checkpoint_leaves_the_model(tmp_path, changes, message):
+def test_a_bad_checkpoint_is_refused_and_leaves_the_model(tmp_path, changes, message):
     tensors = {name: array for name, array in (gptq_llama(tmp_path)[1] | changes).items() if array is not None}
     model = tiny_llama(tie_word_embeddings=True, attention_bias=True)
     before = copy.deepcopy(model)
     with pytest.raises(ag.InvalidProblem, match=message):
         ag.torch.load_(model, write_checkpoint(tmp_path, tensors, GPTQ))
     assert_same_logits(model, before, tolerance=0)
-
-
-def test_a_tensor_with_no_place_warns(tmp_path):
-    write_checkpoint(tmp_path, gptq_llama(tmp_path)[1] | {"extra": np.ones(2)}, GPTQ)
-    with pytest.warns(UserWarning, match="no place.*'extra'"):
+    with pytest.raises(ag.InvalidProblem, match=message):
         ag.torch.from_pretrained(tmp_path)
 
 
-def test_a_name_on_a_hub_and_an_unusable_device_are_refused_at_once(tmp_path):
-    with pytest.raises(ag.InvalidProblem, match="download the model first"):
-        ag.torch.from_pretrained("someone/some-model")
+def test_codes_with_no_scheme_are_not_taken_for_values(tmp_path):
+    model = tiny_llama()
+    model.lm_head.to(torch.float8_e4m3fn)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ag.InvalidProblem, match=r"'lm_head\.weight' is e4m3, but .* no scale"):
+        ag.torch.from_pretrained(tmp_path)
+
+
+def test_a_tensor_with_no_place_warns(tmp_path):
+    write_checkpoint(tmp_path, gptq_llama(tmp_path)[1] | {"extra": np.ones(2), "lm_head.bias": np.zeros(96)}, GPTQ)
+    with pytest.warns(UserWarning, match="no place for 1 tensors.*'extra'"):
+        ag.torch.from_pretrained(tmp_path)
+
+
+def test_a_name_on_a_hub_is_found_in_its_cache(tmp_path):
+    repository, options = tmp_path / "models--someone--some-model", {"cache_dir": tmp_path, "local_files_only": True}
+    with pytest.raises(ag.InvalidProblem, match="cannot load someone/some-model"):
+        ag.torch.from_pretrained("someone/some-model", **options)
+    reference, tensors = gptq_llama(folder := repository / "snapshots" / ("a" * 40))
+    write_checkpoint(folder, tensors, GPTQ)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    model = ag.torch.from_pretrained("someone/some-model", attn_implementation="eager", rms_norm_eps=1.1e-6, **options)
+    assert (count_quantized(model), model.config._attn_implementation, model.config.rms_norm_eps) == (
+        7,
+        "eager",
+        1.1e-6,
+    )
+    assert_same_logits(model, reference)
+
+
+def test_an_unusable_device_is_refused_at_once(tmp_path):
     with pytest.raises(ag.DeviceError, match="device is 'auto'"):
         ag.torch.from_pretrained(tmp_path, device="auto")
 

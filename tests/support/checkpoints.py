@@ -1,6 +1,7 @@
 """Writing model folders as other libraries do, with integer arithmetic that shares nothing with the readers."""
 
 import json
+import string
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -91,3 +92,13 @@ def tiny_llama(**changes):
     sizes = {"vocab_size": 96, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
     config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, **changes)
     return transformers.LlamaForCausalLM(config).eval()
+
+
+def save_letter_tokenizer(folder):
+    """A tokenizer for `tiny_llama`, with a token for each printable character."""
+    import tokenizers
+    import transformers
+
+    letters = tokenizers.models.BPE({letter: code for code, letter in enumerate(string.printable[:95])}, [])
+    tokenizer = tokenizers.Tokenizer(letters)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="0").save_pretrained(folder)

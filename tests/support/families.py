@@ -6,7 +6,13 @@ import torch
 import transformers
 
 SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
-TEXT = SMALL | {"vocab_size": 48, "max_position_embeddings": 32, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+TEXT = SMALL | {
+    "vocab_size": 48,
+    "max_position_embeddings": 32,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
 DECODER = TEXT | {"num_key_value_heads": 2, "head_dim": 32}
 EXPERTS = DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2}
 QWEN_EXPERTS = DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
@@ -61,10 +67,15 @@ FAMILIES = {
     "BartForConditionalGeneration": ("pair", PAIR | HALVES | {"max_position_embeddings": 16}),
     "ViTForImageClassification": ("image", VISION),
     "Dinov2Model": ("image", VISION),
-    "SwinModel": ("image", {"image_size": 8, "patch_size": 2, "embed_dim": 32, "depths": [1, 1], "num_heads": [2, 2], "window_size": 2}),
+    "SwinModel": (
+        "image",
+        {"image_size": 8, "patch_size": 2, "embed_dim": 32, "depths": [1, 1], "num_heads": [2, 2], "window_size": 2},
+    ),
     "WhisperForConditionalGeneration": (
         "spectrum",
-        PAIR | HALVES | {"num_mel_bins": 8, "max_source_positions": 4, "max_target_positions": 8}
+        PAIR
+        | HALVES
+        | {"num_mel_bins": 8, "max_source_positions": 4, "max_target_positions": 8}
         | {"begin_suppress_tokens": None},
     ),
     "Wav2Vec2ForCTC": (
@@ -84,7 +95,8 @@ FAMILIES = {
     "MambaForCausalLM": ("text", {"vocab_size": 48, "hidden_size": 64, "num_hidden_layers": 2, "state_size": 4}),
     "JambaForCausalLM": (
         "text",
-        TEXT | {"num_key_value_heads": 2, "num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1}
+        TEXT
+        | {"num_key_value_heads": 2, "num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1}
         | {"mamba_d_state": 4, "use_mamba_kernels": False},
     ),
 }
@@ -103,7 +115,9 @@ def build(name, **changes):
 
 def inputs_of(model):
     inputs = INPUTS[FAMILIES[type(model).__name__][0]]
-    return {name: each.to(model.device, model.dtype if each.is_floating_point() else None) for name, each in inputs.items()}
+    return {
+        name: each.to(model.device, model.dtype if each.is_floating_point() else None) for name, each in inputs.items()
+    }
 
 
 @torch.no_grad()

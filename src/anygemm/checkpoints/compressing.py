@@ -56,7 +56,9 @@ class Compression(NamedTuple):
         width = math.gcd(self.block[1], *inputs)
         if width != self.block[1] and (self.recipe or width < 8):
             odd = next(each for each in inputs if each % self.block[1])
-            raise Unsupported(f"compressed-tensors has no partial groups, and {self.block[1]} does not divide {odd} inputs")
+            raise Unsupported(
+                f"compressed-tensors has no partial groups, and {self.block[1]} does not divide {odd} inputs"
+            )
         return self._replace(block=(1, width))
 
 

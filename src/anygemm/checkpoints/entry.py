@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from anygemm.formats.table import Format
+
 
 class Entry(NamedTuple):
     """How to read an array, or a quantized weight from all its parts."""
@@ -17,6 +19,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...] | None = None  # Of an array. A quantized weight has none.
     is_outputs_first: bool = False  # It is `[..., N, K]` even where the model's own weight is `[..., K, N]`.
     activations: Callable[[], str | None] | None = None  # Reads the format of its layer's inputs.
+    format: Format | None = None  # Of an array in a safetensors file.
 
     @property
     def is_quantized(self) -> bool:

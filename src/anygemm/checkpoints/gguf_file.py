@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import warnings
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,14 +20,16 @@ from anygemm.files.stored import check_finite
 from anygemm.forks import import_module
 from anygemm.formats.table import Format
 
+_VOCABULARY = re.compile(r"tokenizer\..*(?<!_id)")
+
 
 def is_gguf(path: Path) -> bool:
     """Whether the name is that of a GGUF file."""
     return path.suffix.lower() == ".gguf" and not path.is_dir()
 
 
-def open_gguf(path: Path) -> tuple[dict[str, Entry], str]:
-    """The tensors of a file and of its other shards, under their own names, and the model's architecture."""
+def open_gguf(path: Path) -> tuple[dict[str, Entry], dict[str, Any]]:
+    """The tensors of a file and of its other shards, under their own names, and its settings, less the vocabulary."""
     try:
         gguf = import_module("gguf")
     except ImportError as error:
@@ -51,16 +55,22 @@ def open_gguf(path: Path) -> tuple[dict[str, Entry], str]:
             f"format for {', '.join(sorted(set(widened.values())))}",
             stacklevel=3,
         )
-    architecture = next(iter(readers.values())).get_field("general.architecture")
-    return entries, str(architecture and architecture.contents())
+    fields = next(iter(readers.values())).fields
+    with reading(path), _damage():
+        return entries, {key: field.contents() for key, field in fields.items() if not _VOCABULARY.fullmatch(key)}
+
+
+@contextlib.contextmanager
+def _damage() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, OverflowError, TypeError) as error:
+        raise InvalidProblem(f"it is damaged, or not a GGUF file ({error}); download it again") from error
 
 
 def _open(gguf: Any, path: Path) -> Any:
-    with reading(path):
-        try:
-            reader = gguf.GGUFReader(path)
-        except (ValueError, LookupError, OverflowError, TypeError) as error:
-            raise InvalidProblem(f"it is damaged, or not a GGUF file ({error}); download it again") from error
+    with reading(path), _damage():
+        reader = gguf.GGUFReader(path)
         if reader.byte_order != "I":
             raise Unsupported("its byte order is not this machine's")
     return reader

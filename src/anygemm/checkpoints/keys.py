@@ -1,4 +1,4 @@
-"""The keys of a checkpoint's settings that no reader asks for: which are harmless, and which change the codes' meaning."""
+"""The keys of a checkpoint's settings that no reader asks for, some of which change what the codes mean."""
 
 from __future__ import annotations
 
@@ -21,16 +21,21 @@ _HARMLESS = """
     use_cuda_fp16 use_exllama disable_exllama exllama_config do_fuse fuse_max_seq_len modules_to_fuse pack_impl
     modules_to_not_convert modules_to_convert ignore ignored_layers exclude_modules producer quantization_status
     global_compression_ratio kv_cache_scheme kv_cache_quant_algo activation_scheme fmt dequantize run_compressed
+    weights block activations scale_format skip embeddings
 """
 _KNOWN = frozenset((_READ + _HARMLESS).split())
 _BITSANDBYTES = ("bnb_4bit_", "llm_int8_", "_load_in_")
-_CHANGES_MEANING = re.compile("rotat|hadamard|transform|permut|reorder|spars|semantic|encod|layout|marlin|adapter|order")
+_CHANGES_MEANING = re.compile(
+    "rotat|hadamard|transform|permut|reorder|spars|semantic|encod|layout|marlin|adapter|order"
+)
 
 
 def check_keys(settings: Settings) -> None:
     """Refuse a key that gives the codes another meaning, and warn of any other that is unknown and set."""
     unknown = [
-        key for key, value in settings.values.items() if value and key not in _KNOWN and not key.startswith(_BITSANDBYTES)
+        key
+        for key, value in settings.values.items()
+        if value and key not in _KNOWN and not key.startswith(_BITSANDBYTES)
     ]
     for key in unknown:
         if _CHANGES_MEANING.search(key.lower()):

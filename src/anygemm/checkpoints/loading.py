@@ -68,10 +68,11 @@ def open_checkpoint(files: Mapping[str, StoredFile], settings: Settings) -> dict
     """What a checkpoint holds, by name. Nothing is read yet."""
     method = settings.choice("quant_method", (*SCHEMES, OWN_METHOD)) if settings.values else OWN_METHOD
     entries = dict(_own_layers(files))
+    check_keys(settings)
     if scheme := SCHEMES.get(method):
-        check_keys(settings)
         for layer in _quantized_layers(files, scheme):
             parts = [part for part in (*scheme.markers, *scheme.others) if layer.has(part)]
+            parts = parts or ["weight"]
             read = partial(_read_layer, scheme, layer, settings, parts)
             name = layer.key("weight") if scheme.separator == "." else layer.name
             entries[name] = _entry(files, read, tuple(map(layer.key, parts)))._replace(is_outputs_first=True)
@@ -83,7 +84,14 @@ def open_checkpoint(files: Mapping[str, StoredFile], settings: Settings) -> dict
             entries[name] = _entry(files, partial(_refuse_stray, file, name, settings), (name,))
             continue
         shape = None if file.is_scaled(name) else tuple(file.shape_of(name))
-        entries[name] = Entry(file.path, partial(_read_array, file, name), file.keys_of(name), file.bytes_of(name), shape)
+        entries[name] = Entry(
+            file.path,
+            partial(_read_array, file, name),
+            file.keys_of(name),
+            file.bytes_of(name),
+            shape,
+            format=file.format_of(name),
+        )
     return entries
 
 

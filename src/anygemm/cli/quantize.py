@@ -107,7 +107,11 @@ def quantize_model(source: Path, destination: Path, flags: Flags) -> str:
     """Convert a file to a file or a folder to a folder, which appears whole or not at all. Returns a summary."""
     format, block = flags.format, flags.block
     sizes = _read_block(block) if block is not None else None if format.lower() in RECIPES else (1, 128)
-    options: dict[str, Any] = {"zero_point": flags.zero_point, "scale_format": flags.scale_format, "method": flags.method}
+    options: dict[str, Any] = {
+        "zero_point": flags.zero_point,
+        "scale_format": flags.scale_format,
+        "method": flags.method,
+    }
 
     def quantize(values: Any, axis: int) -> ag.Tensor:
         return ag.quantize(values, format, block=sizes and (sizes if axis == -1 else sizes[::-1]), axis=axis, **options)
@@ -144,7 +148,9 @@ def quantize_model(source: Path, destination: Path, flags: Flags) -> str:
         _copy_companions(source, folder)
 
     write_atomically(destination, write)
-    before, after = (sum(file.bytes_of(name) for name, file in each.items()) for each in (files, locate_tensors(destination)))
+    before, after = (
+        sum(file.bytes_of(name) for name, file in each.items()) for each in (files, locate_tensors(destination))
+    )
     return f"{destination}: {_size(before)} -> {_size(after)}"
 
 
@@ -156,9 +162,14 @@ def _planned_axes(source: Path, files: dict[str, StoredFile]) -> dict[str, int] 
         return None
     try:
         planning = import_module("anygemm.torch.pretrained").with_transformers("planning")
-        axes: dict[str, int] = planning.plan(settings, path, {name: each.shape_of(name) for name, each in files.items()})
+        axes: dict[str, int] = planning.plan(
+            settings, path, {name: each.shape_of(name) for name, each in files.items()}
+        )
     except (ImportError, Unsupported) as error:
-        warnings.warn(f"tensors are chosen by their names, so routers are quantized and stacked experts are not: {error}", stacklevel=1)
+        warnings.warn(
+            f"tensors are chosen by their names, so routers are quantized and stacked experts are not: {error}",
+            stacklevel=1,
+        )
         return None
     return axes
 

@@ -34,7 +34,9 @@ def _batches(source: Path, path: Path, count: int) -> list[dict[str, Any]]:
         raise InvalidProblem(f"{path} holds no text to calibrate on")
     transformers = import_module("transformers")
     try:
-        tokenizer, config = (each.from_pretrained(source) for each in (transformers.AutoTokenizer, transformers.AutoConfig))
+        tokenizer, config = (
+            each.from_pretrained(source) for each in (transformers.AutoTokenizer, transformers.AutoConfig)
+        )
     except (OSError, ValueError, TypeError) as error:
         raise InvalidProblem(f"--calibration needs the tokenizer of {source}, which did not load ({error})") from error
     positions = getattr(config.get_text_config(), "max_position_embeddings", None) or _WINDOW

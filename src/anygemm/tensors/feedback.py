@@ -1,7 +1,7 @@
 """Error feedback (GPTQ): columns are rounded in turn, and each makes up for the errors of those before it.
 
-With `hessian = L @ L.T`, the loss is `|errors @ L|^2`. Its term j holds only the errors of columns j and later, so going
-from the last column to the first, each can nearly cancel its own term. That needs no inverse.
+With `hessian = L @ L.T`, the loss is `|errors @ L|^2`. Its term j holds only the errors of columns j and later, so
+going from the last column to the first, each can nearly cancel its own term. That needs no inverse.
 """
 
 from __future__ import annotations
@@ -62,6 +62,8 @@ def _sweep(snapper: Snapper, shares: Any, values: Any, scales: Any, zeros: Any) 
             here, inside = slice(column, column + 1), slice(column - start, column - start + 1)
             scale = scales[:, here]
             quotients = (wanted[:, inside] + panel_shares[:, inside] @ panel_errors) / scale
-            codes[:, here] = found = snapper.snap(quotients, bounds if zeros is None else snapper.bounds(zeros[:, here]))
+            codes[:, here] = found = snapper.snap(
+                quotients, bounds if zeros is None else snapper.bounds(zeros[:, here])
+            )
             errors[:, here] = values[:, here] - found * scale
     return codes if zeros is None else codes + zeros

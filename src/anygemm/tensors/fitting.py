@@ -63,7 +63,9 @@ def fit_in_pieces(x: Any, first: Tensor, scheme: Scheme, searches: bool, hessian
         return fit(x, first, scheme, searches, hessian, **rounding)
     for start in range(0, shape[0], step):
         old = first[start : start + step]
-        new, place = (describe(each, "x") for each in (fit(x[start : start + step], old, scheme, searches, hessian), old))
+        new, place = (
+            describe(each, "x") for each in (fit(x[start : start + step], old, scheme, searches, hessian), old)
+        )
         Site.beside(home).copy(new, place)
         for name in new.parts.keys() & {"scale", "zero"}:
             Site.beside(home).copy(new.parts[name], place.parts[name])
@@ -84,7 +86,9 @@ def fit(x: Any, first: Tensor, scheme: Scheme, searches: bool, hessian: Any = No
         values = values.reshape(-1, *(1, *values.shape)[-2:])
         block = scheme.block_sizes(values.shape)
         grid = (len(values), *(-(-size // each) for size, each in zip(values.shape[1:], block, strict=True)))
-        scale, zero = (None if each is None else _floats(each, beside).reshape(grid) for each in (stored.scale, stored.zero))
+        scale, zero = (
+            None if each is None else _floats(each, beside).reshape(grid) for each in (stored.scale, stored.zero)
+        )
         factor = None if stored.global_scale is None else _floats(stored.global_scale, beside).reshape(-1, 1, 1)
         factor = None if factor is None else snapper.xp.broadcast_to(factor, (len(values), 1, 1))
         importances, hessians = _read_hessian(hessian, snapper, len(values))
@@ -137,7 +141,9 @@ def _codes(
 ) -> Any:
     """Numbers that `cast` turns into the codes."""
     xp = snapper.xp
-    rows, columns = (snapper.indices(np.arange(size) // each) for size, each in zip(values.shape[1:], block, strict=True))
+    rows, columns = (
+        snapper.indices(np.arange(size) // each) for size, each in zip(values.shape[1:], block, strict=True)
+    )
 
     def spread(blocks: Any) -> Any:
         return None if blocks is None else (blocks if block[0] == 1 else blocks[:, rows])[:, :, columns]

@@ -36,7 +36,7 @@ def search_scales(
             weights = _tiles(xp, xp.ones_like(part), rows, columns)  # A code book may have no zero for the padding.
         first = scale[own].reshape(-1), None if zero is None else zero[own].reshape(-1)
         contest = _Contest(snapper, scheme, _tiles(xp, part, rows, columns), weights, *first, global_scale)
-        contest.run()
+        contest.run(is_weighted=importance is not None)
         scale[own] = contest.scale.reshape(scale[own].shape)
         if zero is not None:
             zero[own] = contest.zero.reshape(zero[own].shape)
@@ -53,9 +53,9 @@ class _Contest:
         self._high, self._low = xp.amax(tiles, 0).clip(0, math.inf), xp.amin(tiles, 0).clip(-math.inf, 0)
         self.scale, self.zero, self._error = scale, zero, self._error_of(scale, zero)
 
-    def run(self) -> None:
+    def run(self, is_weighted: bool) -> None:
         """Try the candidates, and then the scale that best fits the winner's codes."""
-        for scale in self._stored(self._snapper.xp.stack(list(self._candidates()))):
+        for scale in self._stored(self._snapper.xp.stack(list(self._candidates(is_weighted)))):
             self._enter(scale, self._centred_zero(scale))
         if self._scheme.scale_format is not Format.e8m0:
             quotients = self._tiles / self._whole(self.scale)
@@ -63,14 +63,16 @@ class _Contest:
             slope = self._sums(codes * quotients) / self._sums(codes * codes).clip(1e-30, math.inf)
             self._enter(self._stored(self.scale * slope), self.zero)
 
-    def _candidates(self) -> Iterator[Any]:
+    def _candidates(self, is_weighted: bool) -> Iterator[Any]:
         format, xp = self._scheme.format, self._snapper.xp
         if self._scheme.scale_format is Format.e8m0:
             yield from (self._first * 2.0, self._first * 0.5)
             return
-        # Clipping pays more with fewer codes, and in larger blocks.
-        reach = min(2.0**-format.bits * max(math.log2(len(self._tiles)), 2), 0.7)
-        factors = np.linspace(1 - reach, 1 + reach / 3, _TRIES).tolist()
+        # Clipping pays more with fewer codes, and in larger blocks. With no weights to tell which large elements a
+        # model can spare, clipping as far as the squared error allows costs accuracy.
+        step, depth = 2.0**-format.bits, math.log2(len(self._tiles)) - (0 if is_weighted else 3.4)
+        reach = min(step * max(depth, 1.6), 0.7)
+        factors = np.linspace(1 - reach, 1 + min(1.6 * step, 0.25), _TRIES).tolist()
         if self.zero is not None:
             sizes = [(self._high * 0.5 - self._low * 0.5) * (2 / (format.largest - format.lowest))]
         else:

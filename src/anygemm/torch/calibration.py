@@ -37,7 +37,10 @@ def round_all(
     """Quantize each group's weight. The model stays as it is."""
     pending, done = {group[0].name: group for group in groups}, []
     fetch = fetch or (lambda place: contextlib.nullcontext())
-    columns, is_quick = (*Progress.get_default_columns(), MofNCompleteColumn()), rounding.method == "absmax" and not batches
+    columns, is_quick = (
+        (*Progress.get_default_columns(), MofNCompleteColumn()),
+        rounding.method == "absmax" and not batches,
+    )
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False, disable=is_quick) as progress:
         task = progress.add_task("Calibrating" if batches else "Quantizing", total=len(groups))
 

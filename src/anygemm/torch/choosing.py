@@ -53,7 +53,9 @@ def choose(model: Any, skip: Sequence[str], with_embeddings: bool, *, is_loaded:
     if not groups:
         raise InvalidProblem("model has no nn.Linear left to quantize; any are skipped, tied or already quantized")
     total = sum(parameter.numel() for parameter in parameters.values())
-    large = [f"{name!r} ({size / total:.0%}) {why}" for (name, why), size in sizes.most_common() if size >= _LARGE * total]
+    large = [
+        f"{name!r} ({size / total:.0%}) {why}" for (name, why), size in sizes.most_common() if size >= _LARGE * total
+    ]
     return Choice(groups, "these weights stay at full size: " + "; ".join(large) if large else None)
 
 

@@ -61,7 +61,9 @@ def kind_of(module: Any) -> ExpertKind | None:
     """How a module runs its experts, if it has any that can be quantized."""
     name = type(module).__name__
     if all(hasattr(module, each) for each in ("_apply_gate", "has_gate", "has_bias", "is_transposed", "config")):
-        return ExpertKind(("gate_up_proj" if module.has_gate else "up_proj", "down_proj"), module.is_transposed, _routed)
+        return ExpertKind(
+            ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"), module.is_transposed, _routed
+        )
     if not type(module).__module__.startswith("transformers.models."):
         return None
     if name == "Llama4TextExperts":

@@ -18,6 +18,8 @@ def export(model: Any, folder: str | os.PathLike[str]) -> None:
     """
     folder = as_path(folder, "folder")
     if not is_pretrained(model):
-        raise InvalidProblem(f"model is a {type(model).__name__}; use a model of transformers, with any adapters merged")
+        raise InvalidProblem(
+            f"model is a {type(model).__name__}; use a model of transformers, with any adapters merged"
+        )
     check_new_folder(folder)
     write_atomically(folder, with_transformers("compressed").writer(model))

@@ -43,13 +43,13 @@ class Holder(nn.Module):
             return self._values()
         return LazyWeight(read_layout(self._layout)[0].shape, self._like, self)
 
-    @weight.setter
-    def weight(self, values: Any) -> None:
-        if getattr(values, "_holder", None) is not self:  # peft gives a merged layer its own weight back.
-            raise Unsupported("a quantized weight cannot be replaced; use weight.copy_(), or ag.torch.dequantize_ first")
-
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif getattr(value, "_holder", None) is not self:  # peft gives a merged layer its own weight back.
+            raise Unsupported(
+                "a quantized weight cannot be replaced; use weight.copy_(), or ag.torch.dequantize_ first"
+            )
         if name == "_hf_hook":
             self._offloaded = offload_with(value, self, _ALL_BUFFERS)
 
@@ -81,7 +81,9 @@ class Holder(nn.Module):
         buffers = self._buffers
         *arrays, order = (buffers[name] for name in _ALL_BUFFERS)
         if x.is_cuda and arrays[0].is_cpu:
-            warnings.warn("a quantized layer is on the host, so its weight is copied to the GPU at each call", stacklevel=1)
+            warnings.warn(
+                "a quantized layer is on the host, so its weight is copied to the GPU at each call", stacklevel=1
+            )
             *arrays, order = self._held().map(lambda each: each.to(x.device)).tensors
         return arrays, order
 

@@ -26,7 +26,9 @@ class OffloadedArrays(Mapping[str, Any]):
             return self._stored[name].view(self._buffers[name].dtype)
         if name not in self._made:  # One preparing serves each buffer once.
             state = {entry: array for entry in ENTRIES if (array := self._stored.get(entry)) is not None}
-            made = zip(self._names, hold(from_state(state, ""), self._buffers["weight_codes"].ndim).tensors, strict=True)
+            made = zip(
+                self._names, hold(from_state(state, ""), self._buffers["weight_codes"].ndim).tensors, strict=True
+            )
             self._made = {key: array for key, array in made if array is not None}
         return self._made.pop(name)
 

@@ -1,4 +1,4 @@
-"""The layers' products and their weights' values as PyTorch operators, which autograd and `torch.compile` can follow."""
+"""The layers' products and their weights' values as operators, which autograd and `torch.compile` can follow."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

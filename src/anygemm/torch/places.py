@@ -81,7 +81,11 @@ def _obstacle(place: Place) -> str | None:
     if offloading_hook(vars(module).get("_hf_hook")):
         return "is offloaded; quantize while loading, with ag.torch.Config"
     forward = vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward")
-    if forward is not None and getattr(forward, "__func__", None) is not kind.forward and "_plain_config" not in vars(module):
+    if (
+        forward is not None
+        and getattr(forward, "__func__", None) is not kind.forward
+        and "_plain_config" not in vars(module)
+    ):
         return "belongs to a layer whose forward has been replaced"
     if place.kind == "stack":
         return None if place.parameter.ndim == 3 else "is not a stack of matrices"
@@ -117,7 +121,11 @@ def _only_multiplies(layer: Any) -> bool:
     if len(inspect.signature(type(layer).forward).parameters) != 2:
         return False
     numbers = torch.arange(64, dtype=torch.float64, device="cpu").sin()
-    x, weight, bias = numbers[:30].view(2, 3, 5), numbers[30:50].view(4, 5), None if layer.bias is None else numbers[60:]
+    x, weight, bias = (
+        numbers[:30].view(2, 3, 5),
+        numbers[30:50].view(4, 5),
+        None if layer.bias is None else numbers[60:],
+    )
     small, expected = copy.copy(layer), nn.functional.linear(x, weight, bias)
     vars(small).update(_parameters={"weight": weight, "bias": bias}, in_features=5, out_features=4)
     for small.training in (False, True):

@@ -1,4 +1,4 @@
-"""Matching a checkpoint's tensors with a model's: first their names, so that nothing is dropped, and then each weight."""
+"""Matching a checkpoint's tensors with a model's: first the names, so that nothing is dropped, then each weight."""
 
 from __future__ import annotations
 
@@ -59,6 +59,11 @@ class Receiver:
                 entry.read()  # It raises, unless a model has such a name for a tensor of its own.
             targets = rename(name)
             if targets[0] in self.targets:
+                is_bare = entry.format is not None and entry.format.bits <= 8 and not entry.is_quantized
+                if is_bare and targets[0] in self.ties and self.targets[targets[0]].is_floating_point():
+                    raise InvalidProblem(
+                        f"{entry.path}: {name!r} is {entry.format}, but the checkpoint has no scale for it"
+                    )
                 for target in targets:
                     self.sources.setdefault(target, []).append(name)
                 continue
@@ -67,7 +72,9 @@ class Receiver:
                 strays.append(name)
         if strays:
             path = self._entries[strays[0]].path
-            warnings.warn(f"{path}: the model has no place for {len(strays)} tensors, such as {strays[0]!r}", stacklevel=2)
+            warnings.warn(
+                f"{path}: the model has no place for {len(strays)} tensors, such as {strays[0]!r}", stacklevel=2
+            )
         return spare
 
     def check_complete(self, where: Any, needed: Collection[str]) -> None:

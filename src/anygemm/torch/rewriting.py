@@ -34,6 +34,9 @@ def round_again(held: Weight, values: Any) -> Weight:
         return hold(cast(values, old.format), values.ndim)
     if old.offset is not None:  # It stays, and the codes cover the rest.
         values = values - dequantize(Tensor(old.data, old._reading, False, _offsets_alone(old)))
+    if old.global_scale is not None:  # Narrow scales may have no room to grow.
+        growth = (values.abs().max() / dequantize(old).abs().max().clamp(min=1e-30)).clamp(min=1)
+        old = Tensor(old.data, old._reading, False, old._parts | {"global_scale": old.global_scale * growth})
     scheme = Scheme(old.format, old.block or WHOLE, Format(old.scale.dtype))
     return hold(fit(values, old, scheme, searches=True), values.ndim)._replace(order=held.order)
 

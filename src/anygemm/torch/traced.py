@@ -87,7 +87,9 @@ class Traced(torch.Tensor):
 def _move(operator: Any, args: Any, kwargs: Any) -> Any:
     """The operator's results, or None if it would change or cut a row."""
     inputs, rest = tree_leaves(args[0]), args[1:]
-    if not all(isinstance(each, Traced) and each.shape[each.axis] == inputs[0].shape[inputs[0].axis] for each in inputs):
+    if not all(
+        isinstance(each, Traced) and each.shape[each.axis] == inputs[0].shape[inputs[0].axis] for each in inputs
+    ):
         return None
     first = inputs[0]
     on_meta = tree_map_only(torch.Tensor, lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"), args)

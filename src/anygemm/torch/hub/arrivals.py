@@ -99,7 +99,9 @@ class Quantizing(Arrivals):
     def __init__(self, model: Any, config: Config, paths: Sequence[Path]) -> None:
         for name, file in tensors_in(paths).items():
             if name.endswith(TELLTALES) or file.is_scaled(name):
-                raise InvalidProblem(f"{file.path}: {name!r} is already quantized; load it with ag.torch.from_pretrained")
+                raise InvalidProblem(
+                    f"{file.path}: {name!r} is already quantized; load it with ag.torch.from_pretrained"
+                )
         self._rounding, self._batches = config._rounding(), config.calibration
         self._choice = choose(model, self._rounding.skip, self._rounding.embeddings is not None, is_loaded=False)
         self._groups = {place.name: group for group in self._choice.groups for place in group}
@@ -164,7 +166,7 @@ class Quantizing(Arrivals):
     def _element_bytes(self, place: Place) -> float:
         rounding = self._rounding
         name = str(rounding.embeddings) if place.kind == "embedding" else rounding.weights
-        format, (rows, columns) = (RECIPES[name][:2] if name in RECIPES else (Format(name), rounding.block or (-1, -1)))
+        format, (rows, columns) = RECIPES[name][:2] if name in RECIPES else (Format(name), rounding.block or (-1, -1))
         return format.bits / 8 + (4 + rounding.zero_point) / (rows * columns if min(rows, columns) > 0 else 1024)
 
 
@@ -174,7 +176,9 @@ class Restoring(Arrivals):
     def __init__(self, model: Any, request: Request, paths: Sequence[Path]) -> None:
         self._request, self._files = request, request.files or tensors_in(paths)
         if request.entries is None and not paths:
-            raise Unsupported("a quantized model is read from .safetensors files, and its .bin files are never unpickled")
+            raise Unsupported(
+                "a quantized model is read from .safetensors files, and its .bin files are never unpickled"
+            )
         self._entries = request.entries or open_checkpoint(self._files, read_settings(paths[0].parent))
         self._receiver = Receiver(model, self._entries, request.activations, is_loaded=False)
         self._stand_ins: dict[str, Any] = {}
@@ -184,9 +188,10 @@ class Restoring(Arrivals):
         model, receiver, entries = self.model, self._receiver, self._entries
         if (conversions := self._request.conversions) is None:
             conversions = fitting_conversions(model, self._files, receiver, usual)
+        where = next(iter(entries.values())).path.parent
         spare = receiver.match(renamer(model, receiver.targets, conversions))
         if type(model).__name__ in (model.config.architectures or ()):  # Another class may well need a new head.
-            receiver.check_complete(next(iter(entries.values())).path.parent, receiver.ties)
+            receiver.check_complete(where, receiver.ties)
         for target, sources in receiver.sources.items():
             self._check_plain(target, sources, conversions)
             if any(entries[each].is_quantized for each in sources):
@@ -199,7 +204,7 @@ class Restoring(Arrivals):
                 names |= dict.fromkeys(entry.keys, SPARE) | {stand_in: name}
                 self._stand_ins[stand_in] = entry
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), SPARE}
-        return with_entries(conversions, self._stand_ins, names)
+        return with_entries(conversions, self._stand_ins, names, where)
 
     def take(self, name: str, value: Any, source: str) -> Any:
         try:
@@ -229,18 +234,19 @@ class Restoring(Arrivals):
         return min(keys, key=lambda key: self._files[key].bytes_of(key) if key in self._files else 0)
 
     def _check_plain(self, target: str, sources: Sequence[str], conversions: Sequence[Any]) -> None:
-        """transformers would cast stray codes to floats, and some versions check no shape beside a quantizer."""
+        """Some versions of transformers check no shape beside a quantizer."""
         entry, wanted = self._entries[sources[0]], self._receiver.targets[target]
         if entry.is_quantized or sources[0] not in self._files:
             return
-        format = self._files[sources[0]].format_of(sources[0])
-        if format.bits <= 8 and wanted.is_floating_point() and target in self._receiver.ties:
-            raise InvalidProblem(f"{entry.path}: {sources[0]!r} is {format}, but the checkpoint has no scale for it")
         is_converted = any(each._scoped_match(sources[0]) for each in conversions) or len(sources) > 1
         if self._request.checks_shapes and not is_converted and entry.shape != tuple(wanted.shape):
-            raise InvalidProblem(f"{entry.path}: {target!r} has shape {entry.shape}, but the model's is {tuple(wanted.shape)}")
+            raise InvalidProblem(
+                f"{entry.path}: {target!r} has shape {entry.shape}, but the model's is {tuple(wanted.shape)}"
+            )
 
 
 def _are_equal(first: Weight, second: Weight) -> bool:
     pairs = zip(first.tensors, second.tensors, strict=True)
-    return first.layout == second.layout and all(a is b or (a is not None and b is not None and a.cpu().equal(b.cpu())) for a, b in pairs)
+    return first.layout == second.layout and all(
+        a is b or (a is not None and b is not None and a.cpu().equal(b.cpu())) for a, b in pairs
+    )

@@ -41,8 +41,14 @@ def writer(model: Any) -> Callable[[Path], object]:
         layers.setdefault(how, {})[name.removesuffix(".weight")] = tensor
         paths.setdefault(how, []).append(traced.entry.keys[0])
     # transformers looks a layer up by its name in the model, and other programs by its name in the file.
-    ignored = [name for name, module in model.named_modules() if isinstance(module, nn.Linear) and not isinstance(module, Linear)]
-    ignored += [name.removesuffix(".weight") for name, value in state.items() if name.endswith(".weight") and value.ndim == 2]
+    ignored = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and not isinstance(module, Linear)
+    ]
+    ignored += [
+        name.removesuffix(".weight") for name, value in state.items() if name.endswith(".weight") and value.ndim == 2
+    ]
     groups = {}
     for nominal, tensors in layers.items():
         how = nominal.dividing([each.shape[1] for each in tensors.values()])
@@ -70,7 +76,9 @@ def _original_state(model: Any) -> dict[str, Any]:
         if hasattr(module, "adapter_layer_names"):
             raise InvalidProblem(f"{name!r} has an adapter; merge it first, or save it apart")
         if divide_by_scales in module._forward_hooks.values():
-            raise Unsupported(f"{name!r} cannot be exported: compressed-tensors has no scales for an activation function")
+            raise Unsupported(
+                f"{name!r} cannot be exported: compressed-tensors has no scales for an activation function"
+            )
     state = {name: value for name, value in model.state_dict().items() if not name.endswith(ENTRIES)}
     if offloaded := [name for name, value in state.items() if value.is_meta]:
         raise Unsupported(f"{offloaded[0]!r} is offloaded; load the model on the CPU to export it")
@@ -87,7 +95,9 @@ def _original_state(model: Any) -> dict[str, Any]:
         traced[name] = traced[name].mT if experts and experts.is_turned else traced[name]
     state = revert_weight_conversion(model, state | traced)
     kept = {value.entry.keys[0] for value in state.values() if isinstance(value, Traced)}
-    if sum(value.numel() for value in state.values() if isinstance(value, Traced)) != sum(each.numel() for each in traced.values()):
+    if sum(value.numel() for value in state.values() if isinstance(value, Traced)) != sum(
+        each.numel() for each in traced.values()
+    ):
         name = next((name for name, (path, _) in holders.items() if path not in kept), next(iter(holders)))
         raise Unsupported(f"{name!r} cannot be exported: the original checkpoint's layout cuts across its groups")
     return state

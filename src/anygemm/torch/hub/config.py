@@ -61,7 +61,9 @@ class Config(QuantizationConfigMixin):
         """The config that a folder's config.json holds."""
         options = {name: value for name, value in config_dict.items() if name != "quant_method"}
         if unknown := options.keys() - inspect.signature(cls).parameters.keys():
-            raise Unsupported(f"config.json: 'quantization_config' has the unknown key {min(unknown)!r}; upgrade anygemm")
+            raise Unsupported(
+                f"config.json: 'quantization_config' has the unknown key {min(unknown)!r}; upgrade anygemm"
+            )
         return super().from_dict(options, return_unused_kwargs, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:

@@ -86,7 +86,9 @@ def fitting_conversions(model: Any, files: Mapping[str, StoredFile], receiver: R
     return usual if placed(usual) > placed([]) else []
 
 
-def with_entries(conversions: list[Any], stand_ins: Mapping[str, Entry], names: Mapping[str, str]) -> list[Any]:
+def with_entries(
+    conversions: list[Any], stand_ins: Mapping[str, Entry], names: Mapping[str, str], where: Any
+) -> list[Any]:
     """Conversions for transformers' own reading of the files.
 
     It reads one key of each quantized weight, a stand-in, which shows where the weight goes, in which type and to which
@@ -106,6 +108,12 @@ def with_entries(conversions: list[Any], stand_ins: Mapping[str, Entry], names: 
             read = (lambda: read_tensor(stand_ins[source_key], future())) if source_key in stand_ins else future
             super().add_tensor(target_key, source_key, source_pattern, read)
 
+        def convert(self, layer_name: str, **kwargs: Any) -> Any:
+            try:
+                return super().convert(layer_name, **kwargs)
+            except core.SkipParameters:
+                raise _misfit(where, layer_name, kwargs["loading_info"]) from None
+
     for each in conversions:
         if type(each) is core.WeightConverter:
             each.__class__ = Opening
@@ -115,7 +123,7 @@ def with_entries(conversions: list[Any], stand_ins: Mapping[str, Entry], names: 
 def convert(
     model: Any, files: Mapping[str, StoredFile], entries: Mapping[str, Entry], receiver: Receiver, where: Any
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """For `load_`: what the receiver makes of each of the model's tensors, and the types that transformers keeps wide."""
+    """For `load_`: what the receiver makes of each tensor, and the types of those that transformers keeps wide."""
     conversions = fitting_conversions(model, files, receiver, get_model_conversion_mapping(model))
     spare = set(receiver.match(renamer(model, receiver.targets, conversions)))
     receiver.check_complete(where, receiver.targets)
@@ -134,9 +142,12 @@ def convert(
         report, _ = core.convert_and_load_state_dict_in_model(model, state, config)
     finally:
         model._weight_conversions = before
-    for name, text in report.conversion_errors.items():
-        errors.append(InvalidProblem(f"{where}: the parts of {name!r} do not fit together: {text.splitlines()[-2]}"))
-    if errors:
-        raise errors[0]
+    if errors or report.conversion_errors:
+        raise errors[0] if errors else _misfit(where, min(report.conversion_errors), report)
     patterns = [each.replace("*", ".*") for each in model._get_dtype_plan(model.dtype)]
     return values, {name: torch.float32 for name in receiver.targets if any(re.search(each, name) for each in patterns)}
+
+
+def _misfit(where: Any, name: str, report: Any) -> InvalidProblem:
+    cause = report.conversion_errors[name].splitlines()[-2]
+    return InvalidProblem(f"{where}: the stored parts of {name!r} cannot be joined: {cause}")

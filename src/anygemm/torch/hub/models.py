@@ -6,8 +6,9 @@ import copy
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
-from transformers.utils import cached_file
+from transformers.utils import cached_file, find_adapter_config_file
 
 from anygemm.checkpoints.folder import INDEX_SUFFIX, find_weights, locate_tensors, read_json
 from anygemm.checkpoints.gguf_file import is_gguf
@@ -19,6 +20,7 @@ from anygemm.torch.hub.converting import Unread
 from anygemm.torch.hub.gguf_models import open_model
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_PLACE = {"revision", "subfolder"}  # Of an adapter, and not of its base.
 
 
 def load(name: str, device: Any, dtype: Any, activations: str | None, options: dict[str, Any]) -> Any:
@@ -31,17 +33,26 @@ def load(name: str, device: Any, dtype: Any, activations: str | None, options: d
     try:
         if is_gguf(Path(name)) or options.get("gguf_file"):
             if not is_stored:
-                raise InvalidProblem(f"{name} is a GGUF file, which is already quantized; leave quantization_config out")
+                raise InvalidProblem(
+                    f"{name} is a GGUF file, which is already quantized; leave quantization_config out"
+                )
             file = options.pop("gguf_file", None)
-            kind, config, entries, conversions = open_model(Path(name if file is None else cached_file(name, file, **hub)))
+            kind, config, entries, conversions = open_model(
+                Path(name if file is None else cached_file(name, file, **hub))
+            )
             request = request._replace(entries=entries, conversions=conversions)
             config, options = config_of(type(config), config.to_dict(), options)
+        elif base := _base_of_adapter(name, hub):
+            result = load(base, device, dtype, activations, {key: options[key] for key in options.keys() - _PLACE})
+            (result[0] if isinstance(result, tuple) else result).load_adapter(name, adapter_kwargs=hub)
+            return result
         else:
             kind, config, options = _open_folder(name, hub, options, is_stored)
             if is_stored and "variant" not in options:
                 request = _with_unusual_files(Path(name, hub.get("subfolder", "")), request, options)
         if request.entries is not None:
             options["state_dict"] = {key: Unread(entry) for key, entry in request.entries.items()}
+            dtype = (config.dtype or torch.float32) if dtype in (None, "auto") else dtype
         if is_stored:
             options["quantization_config"] = Config(activations=activations)
             options["quantization_config"]._request = request
@@ -68,7 +79,16 @@ def model_class(settings: dict[str, Any], where: Any) -> Any:
     return kind
 
 
-def _open_folder(name: str, hub: dict[str, Any], options: dict[str, Any], is_stored: bool) -> tuple[Any, Any, dict[str, Any]]:
+def _base_of_adapter(name: str, hub: dict[str, Any]) -> str | None:
+    if Path(name).is_file() or Path(name, hub.get("subfolder", ""), "config.json").exists():
+        return None
+    path = find_adapter_config_file(name, **hub)
+    return path and str(read_json(Path(path)).get("base_model_name_or_path"))
+
+
+def _open_folder(
+    name: str, hub: dict[str, Any], options: dict[str, Any], is_stored: bool
+) -> tuple[Any, Any, dict[str, Any]]:
     if Path(name).is_file():
         raise InvalidProblem(f"{name} is not a folder or a GGUF file; pass the folder that holds it")
     folder = Path(name, hub.get("subfolder", ""))
@@ -84,9 +104,9 @@ def _open_folder(name: str, hub: dict[str, Any], options: dict[str, Any], is_sto
     else:
         kind = model_class(settings, path)
     settings, config_class = (settings, kind.config_class) if config is None else (config.to_dict(), type(config))
-    if is_stored:
-        for section in (settings, settings.get("text_config") or {}):
-            section.pop("quantization_config", None)  # transformers would look for its own kernels.
+    for section in (settings, settings.get("text_config") or {}):
+        if section.pop("quantization_config", None) and not is_stored:  # transformers would look for its own kernels.
+            raise InvalidProblem(f"{path} says that the model is already quantized; leave quantization_config out")
     return kind, *config_of(config_class, settings, options)
 
 

@@ -51,7 +51,9 @@ class Quantizer(HfQuantizer):
         paths = [Path(each) for each in checkpoint_files or () if str(each).endswith(".safetensors")]
         with torch.device("cpu"):  # This runs where new tensors are on the meta device.
             arrivals: Arrivals = (
-                Restoring(model, config._request or Request(), paths) if self._is_stored else Quantizing(model, config, paths)
+                Restoring(model, config._request or Request(), paths)
+                if self._is_stored
+                else Quantizing(model, config, paths)
             )
         self._arrivals, arrivals.device_map = arrivals, self._device_map
 
