@@ -18,6 +18,8 @@ from anygemm.errors import DeviceError
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Kernels that no test runs would otherwise be compiled ahead of need. The tests of that ask for it.
 os.environ.setdefault("ANYGEMM_COMPILE_THREADS", "0")
+# No test downloads anything, and bitsandbytes would ask the hub for a kernel as it is imported.
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
 sys.path.insert(0, str(Path(__file__).parent))
 pytest.register_assert_rewrite("support")
 
