@@ -180,13 +180,14 @@ def test_calibration_gives_each_layer_the_sum_over_all_unpadded_inputs(monkeypat
         model(tokens)
     for hook in hooks:
         hook.remove()
-    rounded, threads = Rounding.round, threading.active_count()
+    rounded = Rounding.round
     monkeypatch.setattr(Rounding, "round", lambda *args: got.update({args[1].name: args[3]}) or rounded(*args))
     ag.torch.quantize_(model, calibration=[{"input_ids": TOKENS, "attention_mask": mask}, TOKENS[:1] + 1])
     assert got.keys() == expected.keys()
     for name, hessian in expected.items():
         torch.testing.assert_close(got[name], hessian + 0.3 * hessian.diag().diag(), rtol=1e-3, atol=1e-6)
-    assert (model.training, threading.active_count()) == (True, threads)
+    assert model.training
+    assert "anygemm" not in str(threading.enumerate())
 
 
 def test_layers_and_experts_that_no_input_reaches_are_still_rounded():
@@ -215,13 +216,13 @@ def test_layers_and_experts_that_no_input_reaches_are_still_rounded():
     ],
 )
 def test_after_an_error_the_model_is_unchanged(options, error, message):
-    model, threads = build("MixtralForCausalLM"), threading.active_count()
+    model = build("MixtralForCausalLM")
     before = outputs_of(model)
     with pytest.raises(error, match=message):
         ag.torch.quantize_(model, **options)
     assert not [module for module in model.modules() if "forward" in vars(module)]
     assert torch.equal(outputs_of(model), before)
-    assert threading.active_count() == threads
+    assert "anygemm" not in str(threading.enumerate())
 
 
 def test_an_error_while_loading_is_ours(tmp_path):

@@ -158,3 +158,14 @@ def test_own_scales_take_feedback_and_searched_ones_stochastic_rounding(rng):
 def test_bad_arguments(options, message):
     with pytest.raises(ag.InvalidProblem, match=message):
         ag.quantize(np.ones((3, 4)), "int4", **options)
+
+
+@pytest.mark.parametrize("name", ["uint3", "int4 squares", "mxfp4", "nvfp4"])
+def test_a_large_array_is_searched_in_pieces_with_the_same_result(rng, monkeypatch, name, move):
+    (format, options), weight = SCHEMES[name], problem(rng)[0]
+    for values in (weight, weight.reshape(3, 7, INPUTS)):
+        expected = ag.quantize(values, format, **options, method="search")
+        with monkeypatch.context() as patch:
+            patch.setattr("anygemm.tensors.fitting._PIECE", 8 * INPUTS)
+            found = ag.quantize(move(values), format, **options, method="search")
+        np.testing.assert_array_equal(np.asarray(found), np.asarray(expected))

@@ -31,7 +31,8 @@ class Forward(TorchFunctionMode):
         super().__init__()
         self.block: Any = None
         self._asked, self._answers = SimpleQueue[tuple[Any, Any]](), SimpleQueue[tuple[Any, Any]]()
-        self._thread, self._is_stopped = threading.Thread(target=self._main, args=(run,), daemon=True), False
+        self._thread = threading.Thread(target=self._main, args=(run,), name="anygemm-forward", daemon=True)
+        self._is_stopped = False
         self._work: Any = None
 
     def start(self) -> None:

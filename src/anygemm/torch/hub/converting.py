@@ -136,15 +136,15 @@ def convert(
         pre_quantized=False, param_needs_quantization=lambda *_: True, get_quantize_ops=lambda: Deliver(take, errors)
     )
     state = {name: Unread(entry) for name, entry in entries.items() if name not in spare}
-    before = getattr(model, "_weight_conversions", None)
+    before, plan = getattr(model, "_weight_conversions", None), model._get_dtype_plan(model.dtype)
     try:
-        config = LoadStateDictConfig(hf_quantizer=taker, weight_mapping=conversions)
+        config = LoadStateDictConfig(hf_quantizer=taker, weight_mapping=conversions, dtype_plan=plan)
         report, _ = core.convert_and_load_state_dict_in_model(model, state, config)
     finally:
         model._weight_conversions = before
     if errors or report.conversion_errors:
         raise errors[0] if errors else _misfit(where, min(report.conversion_errors), report)
-    patterns = [each.replace("*", ".*") for each in model._get_dtype_plan(model.dtype)]
+    patterns = [each.replace("*", ".*") for each in plan]
     return values, {name: torch.float32 for name in receiver.targets if any(re.search(each, name) for each in patterns)}
 
 
