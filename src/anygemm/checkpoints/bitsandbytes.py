@@ -27,7 +27,7 @@ def read_bitsandbytes(layer: Layer, settings: Settings) -> Tensor:
     text = layer.read_bytes(part).tobytes()
     try:
         state = json.loads(text)
-        outputs, inputs, size, nested_size = *state["shape"], state["blocksize"], state.get("nested_blocksize", 1)
+        (outputs, inputs), size, nested_size = state["shape"], state["blocksize"], state.get("nested_blocksize", 1)
         offset = float(state["nested_offset"]) if "nested_blocksize" in state else None
         if not all(type(each) is int and each > 0 for each in (outputs, inputs, size, nested_size)):
             raise ValueError("a size is not a positive whole number")
@@ -36,13 +36,13 @@ def read_bitsandbytes(layer: Layer, settings: Settings) -> Tensor:
     stream, count = layer.read_bytes("weight"), outputs * inputs
     if not 0 <= len(stream) - blocks(count, 2) < 4:  # It may be stored in wider items.
         raise layer.fault("weight", f"has {len(stream)} bytes, but its state gives the shape [{outputs}, {inputs}]")
-    stream = stream[: blocks(count, 2)] << 4 | stream[: blocks(count, 2)] >> 4
+    stream = (stream << 4 | stream >> 4)[: blocks(count, 2)].astype(np.uint8, copy=False)
     data = pack(unpack(stream, 4, count).reshape(outputs, inputs), 4) if inputs % 2 else stream.reshape(outputs, -1)
     scale = _scales(layer, blocks(count, size), nested_size, offset)
     width = math.gcd(inputs, size)  # Pieces of this width lie in one row and one block.
     scale = scale[np.arange(count // width) // (size // width)].reshape(outputs, -1)
     book = layer.read("weight.quant_map", FLOATS, (16,)).astype(np.float32)
-    format = Format.nf4 if np.array_equal(book, np.float32(Format.nf4.values)) else Format.from_values(book)
+    format = Format.nf4 if np.array_equal(book, np.array(Format.nf4.values, np.float32)) else Format.from_values(book)
     return view(data, format, shape=(outputs, inputs), scale=scale, block=(1, width))
 
 

@@ -34,8 +34,8 @@ def narrow_tensor(kind: str, data: Array, block_bytes: int, shape: tuple[int, ..
     if format.family == "signed" and format.is_packed:  # They are stored plus half the range.
         codes = codes ^ np.uint8(2 ** (format.bits - 1))
     stream = pack(codes.reshape(shape), format.bits) if format.is_packed else np.array(codes).reshape(shape)
-    scale, offset = (None if each is None else np.array(each).reshape(*rows, -1) for each in (scale, offset))
-    return view(stream, format, scale=scale, offset=offset, block=(1, width))
+    scales, offsets = (None if each is None else np.array(each).reshape(*rows, -1) for each in (scale, offset))
+    return view(stream, format, scale=scales, offset=offsets, block=(1, width))
 
 
 def _fields(data: Array, bits: int, run: int) -> Array:
@@ -53,7 +53,8 @@ def _times(blocks: Array, at: int, integers: Array) -> Array:
 
 
 def _five_bits(blocks: Array, at: int) -> Array:
-    return _fields(blocks[:, at + 4 :], 4, 16) | _fields(blocks[:, at : at + 4], 1, 1) << 4
+    codes: Array = _fields(blocks[:, at + 4 :], 4, 16) | _fields(blocks[:, at : at + 4], 1, 1) << 4
+    return codes
 
 
 def _q2_k(blocks: Array) -> Decoded:

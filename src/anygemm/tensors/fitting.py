@@ -86,9 +86,8 @@ def fit(x: Any, first: Tensor, scheme: Scheme, searches: bool, hessian: Any = No
         values = values.reshape(-1, *(1, *values.shape)[-2:])
         block = scheme.block_sizes(values.shape)
         grid = (len(values), *(-(-size // each) for size, each in zip(values.shape[1:], block, strict=True)))
-        scale, zero = (
-            None if each is None else _floats(each, beside).reshape(grid) for each in (stored.scale, stored.zero)
-        )
+        scale = _floats(stored.scale, beside).reshape(grid)
+        zero: Any = None if stored.zero is None else _floats(stored.zero, beside).reshape(grid)
         factor = None if stored.global_scale is None else _floats(stored.global_scale, beside).reshape(-1, 1, 1)
         factor = None if factor is None else snapper.xp.broadcast_to(factor, (len(values), 1, 1))
         importances, hessians = _read_hessian(hessian, snapper, len(values))

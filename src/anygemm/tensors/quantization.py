@@ -75,11 +75,11 @@ def quantize(
         is_turned = _is_turned(axis, source.storage.shape)
         check_fitting(method, hessian, source, is_turned, scale, rounding)
         dice: dict[str, Any] = {"rounding": rounding, "seed": seed} if read_seed(rounding, seed) else {}
-        first = quantize(
+        plain = quantize(
             x, format, block=block, axis=axis, zero_point=zero_point, scale_format=scale_format, scale=scale
         )
         scheme, _ = read_scheme(format, block, source.storage.shape, is_turned, zero_point, scale_format)
-        return fit_in_pieces(x, first, scheme, method == "search", hessian, **dice)
+        return fit_in_pieces(x, plain, scheme, method == "search", hessian, **dice)
 
     scalars = () if seed is None and rounding == "nearest" else read_seed(rounding, seed)
     options, (first, second) = (format, block, axis, zero_point, scale_format), scalars or (None, None)

@@ -29,6 +29,10 @@ def search_scales(
     xp, (rows, columns) = snapper.xp, scheme.block_sizes(values.shape)
     slab = _HOST_SLAB if snapper.beside.device == HOST else _GPU_SLAB
     step = max(slab // (rows * values.shape[1]), 1)
+    size = math.prod(extent if each == -1 else each for each, extent in zip(scheme.block, values.shape, strict=True))
+    # Clipping pays more in larger blocks. With no weights to tell which large elements a model can spare, clipping as
+    # far as the squared error allows costs accuracy.
+    depth = math.log2(size) - (3.4 if importance is None else 0)
     for start in range(0, len(scale), step):
         own, part = slice(start, start + step), values[start * rows : (start + step) * rows]
         weights = None if importance is None else _tiles(xp, xp.broadcast_to(importance, part.shape), rows, columns)
@@ -36,7 +40,7 @@ def search_scales(
             weights = _tiles(xp, xp.ones_like(part), rows, columns)  # A code book may have no zero for the padding.
         first = scale[own].reshape(-1), None if zero is None else zero[own].reshape(-1)
         contest = _Contest(snapper, scheme, _tiles(xp, part, rows, columns), weights, *first, global_scale)
-        contest.run(is_weighted=importance is not None)
+        contest.run(depth)
         scale[own] = contest.scale.reshape(scale[own].shape)
         if zero is not None:
             zero[own] = contest.zero.reshape(zero[own].shape)
@@ -53,9 +57,9 @@ class _Contest:
         self._high, self._low = xp.amax(tiles, 0).clip(0, math.inf), xp.amin(tiles, 0).clip(-math.inf, 0)
         self.scale, self.zero, self._error = scale, zero, self._error_of(scale, zero)
 
-    def run(self, is_weighted: bool) -> None:
-        """Try the candidates, and then the scale that best fits the winner's codes."""
-        for scale in self._stored(self._snapper.xp.stack(list(self._candidates(is_weighted)))):
+    def run(self, depth: float) -> None:
+        """Try scales that clip up to `depth` codes, and then the scale that best fits the winner's codes."""
+        for scale in self._stored(self._snapper.xp.stack(list(self._candidates(depth)))):
             self._enter(scale, self._centred_zero(scale))
         if self._scheme.scale_format is not Format.e8m0:
             quotients = self._tiles / self._whole(self.scale)
@@ -63,14 +67,12 @@ class _Contest:
             slope = self._sums(codes * quotients) / self._sums(codes * codes).clip(1e-30, math.inf)
             self._enter(self._stored(self.scale * slope), self.zero)
 
-    def _candidates(self, is_weighted: bool) -> Iterator[Any]:
+    def _candidates(self, depth: float) -> Iterator[Any]:
         format, xp = self._scheme.format, self._snapper.xp
         if self._scheme.scale_format is Format.e8m0:
             yield from (self._first * 2.0, self._first * 0.5)
             return
-        # Clipping pays more with fewer codes, and in larger blocks. With no weights to tell which large elements a
-        # model can spare, clipping as far as the squared error allows costs accuracy.
-        step, depth = 2.0**-format.bits, math.log2(len(self._tiles)) - (0 if is_weighted else 3.4)
+        step = 2.0**-format.bits
         reach = min(step * max(depth, 1.6), 0.7)
         factors = np.linspace(1 - reach, 1 + min(1.6 * step, 0.25), _TRIES).tolist()
         if self.zero is not None:

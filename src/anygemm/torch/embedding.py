@@ -30,7 +30,7 @@ class Embedding(Holder, nn.Embedding):
 def quantize_embedding(module: Any, held: Weight) -> None:
     """Change the module in place. A subclass keeps its own `forward`, whose `super().forward` then finds ours."""
     dtype = module._parameters.pop("weight").dtype
-    module.__class__ = _quantized_class(type(module))
+    module.__class__ = _quantized_class(module.__class__)
     module._start(held, dtype)
 
 

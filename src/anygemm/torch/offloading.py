@@ -48,9 +48,9 @@ def detach_hook(module: Any) -> Any:
     """Take accelerate's hook off a module, if it has one, and leave its tensors where they are."""
     hook = vars(module).pop("_hf_hook", None)
     if hook is not None:
-        module.forward = vars(module).pop("_old_forward")
-        if getattr(module.forward, "__self__", None) is module:
-            del module.forward
+        del module.forward
+        if getattr(forward := vars(module).pop("_old_forward"), "__self__", None) is not module:
+            module.forward = forward
     return hook
 
 

@@ -37,7 +37,7 @@ class Place(NamedTuple):
 
 def find_places(model: Any) -> tuple[dict[str, Place], dict[str, str]]:
     """The places by their parameters' names; and for other layers' weights, why they are none."""
-    places, reasons = {}, {}
+    places, reasons = dict[str, Place](), dict[str, str]()
     for path, module in model.named_modules(remove_duplicate=False):
         prefix, found = f"{path}." if path else "", []
         if isinstance(module, Holder):

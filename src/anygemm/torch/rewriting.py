@@ -37,7 +37,7 @@ def round_again(held: Weight, values: Any) -> Weight:
     if old.global_scale is not None:  # Narrow scales may have no room to grow.
         growth = (values.abs().max() / dequantize(old).abs().max().clamp(min=1e-30)).clamp(min=1)
         old = Tensor(old.data, old._reading, False, old._parts | {"global_scale": old.global_scale * growth})
-    scheme = Scheme(old.format, old.block or WHOLE, Format(old.scale.dtype))
+    scheme = Scheme(old.format, old._reading.block or WHOLE, Format(old.scale.dtype))
     return hold(fit(values, old, scheme, searches=True), values.ndim)._replace(order=held.order)
 
 

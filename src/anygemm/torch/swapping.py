@@ -103,9 +103,9 @@ def _linear_for(place: Place, held: Weight, activations: str | None) -> Linear:
 
 
 def _plain_module(holder: Any, weight: Any) -> Any:
-    plain = object.__new__(plain_class(holder) if isinstance(holder, Embedding) else holder._replaces)
+    plain: Any = object.__new__(plain_class(holder) if isinstance(holder, Embedding) else holder._replaces)
     nn.Module.__init__(plain)
-    vars(plain).update(
+    plain.__dict__.update(
         {name: value for name, value in vars(holder).items() if name not in (*_MODULE_STATE, *Holder.FIELDS)}
     )
     plain.weight = weight

@@ -104,7 +104,7 @@ def to_state(weight: Weight, activations: str | None = None) -> dict[str, Any]:
     parts["codes"] = parts["codes"][..., : -(-inputs * format.bits // 8) if format.is_packed else inputs].contiguous()
     if stored_format(format) is Format.uint8:
         parts["codes"] = parts["codes"].view(torch.uint8)
-    description = {"format": format, "shape": reading.shape, "block": block, "parts": list(parts)}
+    description: dict[str, Any] = {"format": format, "shape": reading.shape, "block": block, "parts": list(parts)}
     if dtypes[1] and dtypes[1].itemsize == 1:  # Not every serializer knows e8m0.
         parts["scale"], description["scale_format"] = weight.arrays[1], Format(dtypes[1])
     if activations:

@@ -49,7 +49,7 @@ def writer(model: Any) -> Callable[[Path], object]:
     ignored += [
         name.removesuffix(".weight") for name, value in state.items() if name.endswith(".weight") and value.ndim == 2
     ]
-    groups = {}
+    groups: dict[str, Any] = {}
     for nominal, tensors in layers.items():
         how = nominal.dividing([each.shape[1] for each in tensors.values()])
         targets = ["Linear"] if len(layers) == 1 else sorted({*tensors, *paths[nominal]})
@@ -79,7 +79,7 @@ def _original_state(model: Any) -> dict[str, Any]:
             raise Unsupported(
                 f"{name!r} cannot be exported: compressed-tensors has no scales for an activation function"
             )
-    state = {name: value for name, value in model.state_dict().items() if not name.endswith(ENTRIES)}
+    state: dict[str, Any] = {name: value for name, value in model.state_dict().items() if not name.endswith(ENTRIES)}
     if offloaded := [name for name, value in state.items() if value.is_meta]:
         raise Unsupported(f"{offloaded[0]!r} is offloaded; load the model on the CPU to export it")
     state, traced = remove_tied_weights_from_state_dict(state, model), {}

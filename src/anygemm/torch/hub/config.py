@@ -53,7 +53,7 @@ class Config(QuantizationConfigMixin):
     ) -> None:
         given = {name: value for name, value in locals().items() if name in Rounding._fields}
         self.quant_method = OWN_METHOD
-        vars(self).update(read_rounding(_GROUPS, **given)._asdict())
+        self.__dict__.update(read_rounding(_GROUPS, **given)._asdict())
         self.calibration = read_batches(calibration)
 
     @classmethod

@@ -32,6 +32,8 @@ class Quantizer(HfQuantizer):
     """Quantizes a checkpoint as it is loaded, or restores one that is quantized."""
 
     is_trainable = is_compileable = True
+    pre_quantized: bool
+    quantization_config: Config
     _arrivals: Any = None  # Only while loading.
 
     def __init__(self, quantization_config: Config, **kwargs: Any) -> None:
@@ -86,7 +88,7 @@ class Quantizer(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
-        state, seen = model.state_dict(), set()
+        state, seen = model.state_dict(), set[Holder]()
         holders = holders_in(model)
         # A tied weight is stored under the name that the others are tied to.
         for name, (path, holder) in sorted(holders.items(), key=lambda item: item[0] in model.all_tied_weights_keys):
