@@ -37,7 +37,7 @@ def main() -> None:
     model = AutoModel.from_pretrained(options.model, dtype=dtype).to(options.device)
 
     original = embed(model, batch)
-    ag.torch.quantize_(model, weights="int8", block=(1, -1), activations="int8")
+    ag.torch.quantize_(model, weights="int8", block=(1, -1), activations="int8", embeddings="int8")
     cosines = (embed(model, batch) * original).sum(1)
     layers = sum(isinstance(module, ag.torch.Linear) for module in model.modules())
     print(f"{options.model} on {options.device}: {layers} layers in int8, {len(sentences)} sentences")

@@ -4,7 +4,6 @@ Perplexity is measured on the Python language reference, which ships with Python
 """
 
 import argparse
-import copy
 import math
 import time
 from pydoc_data.topics import topics
@@ -19,7 +18,7 @@ SCHEMES: dict[str, dict[str, Any] | None] = {
     "original": None,
     "int8": {"weights": "int8", "block": (1, -1)},
     "fp8": {"weights": "fp8", "block": (1, -1)},
-    "int4": {"weights": "int4", "block": (1, 64), "zero_point": True, "scale_format": "float16"},
+    "int4": {},
     "MXFP4": {"weights": "mxfp4"},
 }
 WINDOW = 512
@@ -56,15 +55,15 @@ def main() -> None:
         parser.error("--tokens must be 2 or more")
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    original = AutoModelForCausalLM.from_pretrained(options.model, dtype="auto").to(options.device)
     text = "\n".join(topics[name] for name in sorted(topics))
     tokens = tokenizer(text, return_tensors="pt", verbose=False).input_ids[:, : options.tokens].to(options.device)
     print(f"{options.model} on {options.device}, {tokens.shape[1]} tokens. Prompt: {options.prompt}")
     baseline = None
     for name, scheme in SCHEMES.items():
-        start, model = time.perf_counter(), copy.deepcopy(original)
-        if scheme:
-            ag.torch.quantize_(model, **scheme)
+        start, config = time.perf_counter(), None if scheme is None else ag.torch.Config(**scheme)
+        model = AutoModelForCausalLM.from_pretrained(
+            options.model, quantization_config=config, device_map=options.device
+        )
         size = megabytes(model)
         if model.device.type == "cpu":
             model.float()  # Most CPUs have no bfloat16 arithmetic. The quantized weights stay as they are.

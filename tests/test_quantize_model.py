@@ -3,6 +3,7 @@
 import copy
 import gc
 import threading
+import warnings
 
 import pytest
 import torch
@@ -65,6 +66,24 @@ def test_routers_task_heads_and_tied_heads_stay(family, left):
     model = ag.torch.quantize_(build(family))
     plain = {name for name, each in model.named_modules() if isinstance(each, nn.Linear)} - quantized_in(model).keys()
     assert {name.rpartition(".")[2] for name in plain} == left
+
+
+@pytest.mark.parametrize(
+    "family", ["Qwen2MoeForCausalLM", "GptOssForCausalLM", "FalconForCausalLM", "BertForSequenceClassification"]
+)
+def test_what_the_first_release_saved_still_loads(tmp_path, family):
+    then = build(family)
+    for name, layer in list(then.named_modules()):
+        if type(layer) is nn.Linear and layer.weight is not then.get_input_embeddings().weight:
+            weight = ag.quantize(layer.weight.detach(), "int4", block=(1, 128))
+            then.set_submodule(name, ag.torch.Linear(weight, layer.bias))
+    then.save_pretrained(tmp_path)
+    now = ag.torch.quantize_(build(family), "int8")
+    with warnings.catch_warnings(record=True) as caught:
+        now.load_state_dict(then.state_dict())
+    assert any("at full size" in str(each.message) for each in caught) == ("Bert" not in family)
+    for each in (now, ag.torch.from_pretrained(tmp_path)):
+        assert distance(outputs_of(each), outputs_of(then)) < 1e-5
 
 
 def test_a_half_precision_t5_keeps_its_float32_layers(tmp_path):

@@ -18,7 +18,7 @@ from anygemm.checkpoints.patterns import skipped
 from anygemm.checkpoints.settings import read_settings
 from anygemm.cli.quantize_model import write_model
 from anygemm.console.output import check_output
-from anygemm.errors import InvalidProblem, Unsupported
+from anygemm.errors import InvalidProblem
 from anygemm.files.atomic import check_new_folder, write_atomically
 from anygemm.files.stored import StoredFile, check_finite, write_tensors
 from anygemm.forks import import_module
@@ -165,13 +165,13 @@ def _planned_axes(source: Path, files: dict[str, StoredFile]) -> dict[str, int] 
         axes: dict[str, int] = planning.plan(
             settings, path, {name: each.shape_of(name) for name, each in files.items()}
         )
-    except (ImportError, Unsupported) as error:
+    except Exception as error:  # Building a model runs its own code, on a config that may be anything.
         warnings.warn(
             f"tensors are chosen by their names, so routers are quantized and stacked experts are not: {error}",
             stacklevel=1,
         )
         return None
-    return axes
+    return axes or None
 
 
 def _write_folder(source: Path, folder: Path, converter: Converter) -> None:

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from anygemm.errors import InvalidProblem
+from anygemm.checkpoints.folder import read_json
+from anygemm.errors import InvalidProblem, Unsupported
 from anygemm.files.container import reading
 from anygemm.forks import import_module
 
@@ -14,7 +15,10 @@ def write_model(
     source: Path, folder: Path, options: dict[str, Any], text: Path | None, tokens: int, export: bool, device: str
 ) -> None:
     """Load the model through `Config`, and save or export it."""
-    models = import_module("anygemm.torch")
+    try:
+        models = import_module("anygemm.torch")
+    except ImportError as error:
+        raise Unsupported(f"these flags need PyTorch; pip install 'anygemm[models]' ({error})") from error
     config = models.Config(**options, calibration=None if text is None else _batches(source, text, tokens))
     model = models.from_pretrained(source, device=device, quantization_config=config)
     if export:
@@ -32,7 +36,10 @@ def _batches(source: Path, path: Path, count: int) -> list[dict[str, Any]]:
             raise InvalidProblem(f"it is not UTF-8 text ({error})") from error
     if not text.strip():
         raise InvalidProblem(f"{path} holds no text to calibrate on")
-    transformers = import_module("transformers")
+    transformers, settings = import_module("transformers"), source / "config.json"
+    kind = import_module("anygemm.torch.hub.models").model_class(read_json(settings), settings)
+    if kind.main_input_name != "input_ids":
+        raise InvalidProblem(f"a {kind.__name__} takes no text; calibrate it in Python, with ag.torch.Config")
     try:
         tokenizer, config = (
             each.from_pretrained(source) for each in (transformers.AutoTokenizer, transformers.AutoConfig)

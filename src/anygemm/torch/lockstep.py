@@ -63,7 +63,9 @@ class Forward(TorchFunctionMode):
         return result
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.ask(None, partial(function, *args, **(kwargs or {})))
+        work = partial(function, *args, **(kwargs or {}))
+        is_mapped = torch._C._are_functorch_transforms_active()  # `vmap`, which builds masks, belongs to its thread.
+        return work() if is_mapped else self.ask(None, work)
 
     def _main(self, run: Callable[[], Any]) -> None:
         _current.forward, failure = self, None

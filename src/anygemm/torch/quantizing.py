@@ -9,6 +9,7 @@ from torch import nn
 
 from anygemm.torch.calibration import round_all
 from anygemm.torch.choosing import choose
+from anygemm.torch.migrating import accept_earlier_states
 from anygemm.torch.options import read_batches, read_rounding
 from anygemm.torch.pretrained import pretrained_in, with_transformers
 from anygemm.torch.swapping import check_model, install, uninstall
@@ -62,6 +63,7 @@ def quantize_(
     replacements = round_all(model, choice.groups, rounding, batches)
     choice.warn()
     install(model, replacements)
+    accept_earlier_states(model)
     for each in pretrained_in(model):
         with_transformers("quantizer").mark(each, rounding)
     return model

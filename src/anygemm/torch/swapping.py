@@ -97,6 +97,8 @@ def _linear_for(place: Place, held: Weight, activations: str | None) -> Linear:
     new.bias, new._like = old.bias, new._like.to(place.parameter.dtype)
     if place.is_turned:
         new._replaces = type(old)
+    elif type(old) is not nn.Linear:
+        new._is_from_subclass = True
     vars(new).update({name: value for name, value in vars(old).items() if name[0] != "_" and not hasattr(new, name)})
     new._foresee()
     return new
@@ -105,9 +107,8 @@ def _linear_for(place: Place, held: Weight, activations: str | None) -> Linear:
 def _plain_module(holder: Any, weight: Any) -> Any:
     plain: Any = object.__new__(plain_class(holder) if isinstance(holder, Embedding) else holder._replaces)
     nn.Module.__init__(plain)
-    plain.__dict__.update(
-        {name: value for name, value in vars(holder).items() if name not in (*_MODULE_STATE, *Holder.FIELDS)}
-    )
+    for name in vars(holder).keys() - _MODULE_STATE - {*Holder.FIELDS}:
+        setattr(plain, name, getattr(holder, name))
     plain.weight = weight
     plain._parameters.update(holder._parameters)
     plain._modules.update(holder._modules)

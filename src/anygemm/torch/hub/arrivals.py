@@ -26,7 +26,7 @@ from anygemm.formats.quantizing import RECIPES
 from anygemm.formats.table import Format
 from anygemm.torch.calibration import block_of, round_all
 from anygemm.torch.choosing import choose
-from anygemm.torch.hub.config import Config, Request
+from anygemm.torch.hub.config import Config, Restoration
 from anygemm.torch.hub.converting import SPARE, fitting_conversions, renamer, with_entries
 from anygemm.torch.places import Place, find_ties
 from anygemm.torch.receiving import Receiver, read_tensor
@@ -173,20 +173,20 @@ class Quantizing(Arrivals):
 class Restoring(Arrivals):
     """The checkpoint is quantized."""
 
-    def __init__(self, model: Any, request: Request, paths: Sequence[Path]) -> None:
-        self._request, self._files = request, request.files or tensors_in(paths)
-        if request.entries is None and not paths:
+    def __init__(self, model: Any, restoration: Restoration, paths: Sequence[Path]) -> None:
+        self._restoration, self._files = restoration, restoration.files or tensors_in(paths)
+        if restoration.entries is None and not paths:
             raise Unsupported(
                 "a quantized model is read from .safetensors files, and its .bin files are never unpickled"
             )
-        self._entries = request.entries or open_checkpoint(self._files, read_settings(paths[0].parent))
-        self._receiver = Receiver(model, self._entries, request.activations, is_loaded=False)
+        self._entries = restoration.entries or open_checkpoint(self._files, read_settings(paths[0].parent))
+        self._receiver = Receiver(model, self._entries, restoration.activations, is_loaded=False)
         self._stand_ins: dict[str, Any] = {}
         super().__init__(model, self._receiver.places)
 
     def conversions(self, usual: list[Any]) -> list[Any]:
         model, receiver, entries = self.model, self._receiver, self._entries
-        if (conversions := self._request.conversions) is None:
+        if (conversions := self._restoration.conversions) is None:
             conversions = fitting_conversions(model, self._files, receiver, usual)
         where = next(iter(entries.values())).path.parent
         spare = receiver.match(renamer(model, receiver.targets, conversions))
@@ -198,7 +198,7 @@ class Restoring(Arrivals):
                 stored = sum(entries[each].nbytes for each in sources)
                 self.sizes[target] = min(stored / max(receiver.targets[target].numel(), 1), 4)
         names = {key: SPARE for name in spare for key in entries[name].keys}
-        for name, entry in entries.items() if self._request.entries is None else ():
+        for name, entry in entries.items() if self._restoration.entries is None else ():
             if entry.is_quantized and entry.keys[0] not in names:
                 stand_in = name if name in entry.keys else self._smallest(entry.keys)
                 names |= dict.fromkeys(entry.keys, SPARE) | {stand_in: name}
@@ -239,7 +239,7 @@ class Restoring(Arrivals):
         if entry.is_quantized or sources[0] not in self._files:
             return
         is_converted = any(each._scoped_match(sources[0]) for each in conversions) or len(sources) > 1
-        if self._request.checks_shapes and not is_converted and entry.shape != tuple(wanted.shape):
+        if self._restoration.checks_shapes and not is_converted and entry.shape != tuple(wanted.shape):
             raise InvalidProblem(
                 f"{entry.path}: {target!r} has shape {entry.shape}, but the model's is {tuple(wanted.shape)}"
             )

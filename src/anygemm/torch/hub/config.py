@@ -19,7 +19,7 @@ from anygemm.torch.options import Rounding, read_batches, read_rounding
 _GROUPS = (1, 32)
 
 
-class Request(NamedTuple):
+class Restoration(NamedTuple):
     """How to read a checkpoint that is already quantized."""
 
     activations: str | None = None
@@ -36,7 +36,8 @@ class Config(QuantizationConfigMixin):
     The arguments are those of `quantize_`, with other defaults: int4 takes 4.5 bits, and its scales are searched for.
     """
 
-    _request: Request | None = None
+    _restoration: Restoration | None = None
+    _is_blank = False  # The weights were rounded elsewhere, so its options say nothing of them.
 
     def __init__(
         self,
@@ -64,11 +65,13 @@ class Config(QuantizationConfigMixin):
             raise Unsupported(
                 f"config.json: 'quantization_config' has the unknown key {min(unknown)!r}; upgrade anygemm"
             )
-        return super().from_dict(options, return_unused_kwargs, **kwargs)
+        result = super().from_dict(options, return_unused_kwargs, **kwargs)
+        (result[0] if return_unused_kwargs else result)._is_blank = not options
+        return result
 
     def to_dict(self) -> dict[str, Any]:
         """All but the calibration data."""
-        values = {name: getattr(self, name) for name in ("quant_method", *Rounding._fields)}
+        values = {name: getattr(self, name) for name in ("quant_method", *Rounding._fields * (not self._is_blank))}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:

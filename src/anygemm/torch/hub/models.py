@@ -15,7 +15,7 @@ from anygemm.checkpoints.gguf_file import is_gguf
 from anygemm.checkpoints.loading import open_checkpoint
 from anygemm.checkpoints.settings import SETTINGS_FILES, read_settings
 from anygemm.errors import InvalidProblem, Unsupported
-from anygemm.torch.hub.config import Config, Request
+from anygemm.torch.hub.config import Config, Restoration
 from anygemm.torch.hub.converting import Unread
 from anygemm.torch.hub.gguf_models import open_model
 
@@ -29,7 +29,7 @@ def load(name: str, device: Any, dtype: Any, activations: str | None, options: d
     is_stored = options.get("quantization_config") is None
     if not is_stored and device.type != "cpu":
         options.setdefault("device_map", device)  # It is quantized there.
-    request = Request(activations, checks_shapes=not options.get("ignore_mismatched_sizes"))
+    restoration = Restoration(activations, checks_shapes=not options.get("ignore_mismatched_sizes"))
     try:
         if is_gguf(Path(name)) or options.get("gguf_file"):
             if not is_stored:
@@ -40,7 +40,7 @@ def load(name: str, device: Any, dtype: Any, activations: str | None, options: d
             kind, config, entries, conversions = open_model(
                 Path(name if file is None else cached_file(name, file, **hub))
             )
-            request = request._replace(entries=entries, conversions=conversions)
+            restoration = restoration._replace(entries=entries, conversions=conversions)
             config, options = config_of(type(config), config.to_dict(), options)
         elif base := _base_of_adapter(name, hub):
             result = load(base, device, dtype, activations, {key: options[key] for key in options.keys() - _PLACE})
@@ -49,14 +49,14 @@ def load(name: str, device: Any, dtype: Any, activations: str | None, options: d
         else:
             kind, config, options = _open_folder(name, hub, options, is_stored)
             if is_stored and "variant" not in options:
-                request = _with_unusual_files(Path(name, hub.get("subfolder", "")), request, options)
-        if request.entries is not None:
-            options["state_dict"] = {key: Unread(entry) for key, entry in request.entries.items()}
+                restoration = _with_unusual_files(Path(name, hub.get("subfolder", "")), restoration, options)
+        if restoration.entries is not None:
+            options["state_dict"] = {key: Unread(entry) for key, entry in restoration.entries.items()}
             dtype = (config.dtype or torch.float32) if dtype in (None, "auto") else dtype
         if is_stored:
-            options["quantization_config"] = Config(activations=activations)
-            options["quantization_config"]._request = request
-        source = name if request.entries is None else None
+            options["quantization_config"] = Config.from_dict({})
+            options["quantization_config"]._restoration = restoration
+        source = name if restoration.entries is None else None
         result = kind.from_pretrained(source, config=config, **{"dtype": dtype or "auto", **options})
     except OSError as error:
         raise InvalidProblem(f"cannot load {name}: {error}") from error
@@ -110,16 +110,16 @@ def _open_folder(
     return kind, *config_of(config_class, settings, options)
 
 
-def _with_unusual_files(folder: Path, request: Request, options: dict[str, Any]) -> Request:
+def _with_unusual_files(folder: Path, restoration: Restoration, options: dict[str, Any]) -> Restoration:
     """Read here what transformers would not find: weights under another name, or an index with no metadata."""
     if not folder.is_dir() or (any(folder.glob("pytorch_model*.bin")) and not any(folder.glob("*.safetensors*"))):
-        return request
+        return restoration
     files, path = locate_tensors(folder), find_weights(folder)  # Their errors name the shard and the tensor.
     if path.name == "model.safetensors" or (path.name == f"model{INDEX_SUFFIX}" and "metadata" in read_json(path)):
-        return request
+        return restoration
     if (generation := folder / "generation_config.json").exists():
         options.setdefault("generation_config", transformers.GenerationConfig.from_dict(read_json(generation)))
-    return request._replace(entries=open_checkpoint(files, read_settings(folder)), files=files)
+    return restoration._replace(entries=open_checkpoint(files, read_settings(folder)), files=files)
 
 
 def config_of(config_class: Any, settings: dict[str, Any], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

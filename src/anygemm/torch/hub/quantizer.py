@@ -18,7 +18,7 @@ from anygemm.files.stored import NOTICE
 from anygemm.torch import experts
 from anygemm.torch.holder import Holder, holders_in
 from anygemm.torch.hub.arrivals import Arrivals, Quantizing, Restoring
-from anygemm.torch.hub.config import Config, Request
+from anygemm.torch.hub.config import Config, Restoration
 from anygemm.torch.hub.converting import OWN_NAMES, Deliver
 from anygemm.torch.options import Rounding
 from anygemm.torch.pretrained import is_pretrained
@@ -38,7 +38,7 @@ class Quantizer(HfQuantizer):
 
     def __init__(self, quantization_config: Config, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
-        self._is_stored = self.pre_quantized or quantization_config._request is not None
+        self._is_stored = self.pre_quantized or quantization_config._restoration is not None
         self._device_map: dict[str, Any] = {}
         self.conversions: list[Any] | None = None  # Those that give the checkpoint's names back.
         # Either way transformers is to hand over one tensor at a time, in the model's own type.
@@ -53,7 +53,7 @@ class Quantizer(HfQuantizer):
         paths = [Path(each) for each in checkpoint_files or () if str(each).endswith(".safetensors")]
         with torch.device("cpu"):  # This runs where new tensors are on the meta device.
             arrivals: Arrivals = (
-                Restoring(model, config._request or Request(), paths)
+                Restoring(model, config._restoration or Restoration(), paths)
                 if self._is_stored
                 else Quantizing(model, config, paths)
             )
@@ -119,7 +119,7 @@ def mark(model: Any, rounding: Rounding | None = None) -> None:
                 vars(part.config).pop("_is_quantized", None)
         return
     if not isinstance(quantizer, Quantizer):
-        model.hf_quantizer = quantizer = Quantizer(Config())
+        model.hf_quantizer = quantizer = Quantizer(Config.from_dict({}))
         quantizer.conversions = getattr(model, "_weight_conversions", None)
     if rounding is not None:
         quantizer.quantization_config = Config(**rounding._asdict())
