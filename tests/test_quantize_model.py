@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 import transformers
-from support.families import TOKENS, build, distance, inputs_of, outputs_of, quantized_in, size_of
+from support.families import TEXT, TOKENS, build, distance, inputs_of, outputs_of, quantized_in, size_of
 from support.processes import run_python
 from torch import nn
 
@@ -97,6 +97,14 @@ def test_a_half_precision_t5_keeps_its_float32_layers(tmp_path):
     with torch.device("meta"):
         empty = kind(copy.deepcopy(model.config)).half().eval()
     assert torch.equal(outputs_of(ag.torch.load_(empty, tmp_path / "saved")), outputs_of(model))
+
+
+def test_a_model_with_no_parameter_left_has_a_type_and_a_device(tmp_path):
+    original = transformers.OlmoForCausalLM(transformers.OlmoConfig(**TEXT))
+    ag.torch.quantize_(original, embeddings="int8").save_pretrained(tmp_path)
+    model = ag.torch.from_pretrained(tmp_path).bfloat16()
+    assert (model.dtype, model.generate(TOKENS, max_new_tokens=1).shape) == (torch.bfloat16, (2, 8))
+    assert all(each.numel() for each in ag.torch.dequantize_(model).parameters())
 
 
 def test_each_layers_activations_are_saved(tmp_path):

@@ -93,6 +93,11 @@ FAMILIES = {
         | {"image_token_index": 47, "mm_tokens_per_image": 4},
     ),
     "MambaForCausalLM": ("text", {"vocab_size": 48, "hidden_size": 64, "num_hidden_layers": 2, "state_size": 4}),
+    "Mamba2ForCausalLM": (
+        "text",
+        {"vocab_size": 48, "hidden_size": 64, "num_hidden_layers": 1, "state_size": 8, "num_heads": 4, "head_dim": 32}
+        | {"n_groups": 1, "chunk_size": 8},
+    ),
     "JambaForCausalLM": (
         "text",
         TEXT

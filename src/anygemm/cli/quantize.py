@@ -157,14 +157,11 @@ def quantize_model(source: Path, destination: Path, flags: Flags) -> str:
 def _planned_axes(source: Path, files: dict[str, StoredFile]) -> dict[str, int] | None:
     """What transformers' model says of its tensors, if there is one."""
     path = source / "config.json"
-    settings = read_json(path) if path.exists() else {}
-    if not settings.get("architectures"):
+    if not (path.exists() and read_json(path).get("architectures")):
         return None
     try:
         planning = import_module("anygemm.torch.pretrained").with_transformers("planning")
-        axes: dict[str, int] = planning.plan(
-            settings, path, {name: each.shape_of(name) for name, each in files.items()}
-        )
+        axes: dict[str, int] = planning.plan(path, {name: each.shape_of(name) for name, each in files.items()})
     except Exception as error:  # Building a model runs its own code, on a config that may be anything.
         warnings.warn(
             f"tensors are chosen by their names, so routers are quantized and stacked experts are not: {error}",

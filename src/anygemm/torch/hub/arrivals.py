@@ -7,6 +7,7 @@ initializes, ties and places a model that it knows, and the modules are swapped 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -32,6 +33,9 @@ from anygemm.torch.places import Place, find_ties
 from anygemm.torch.receiving import Receiver, read_tensor
 from anygemm.torch.swapping import Replacement, install
 from anygemm.torch.weights import Weight
+
+# glibc keeps the freed temporaries that lie between kept weights, which would outgrow the model at full size.
+_return_free_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda spare: None)
 
 
 class Arrivals:
@@ -71,6 +75,8 @@ class Arrivals:
         same = next((each for each in twins if _are_equal(self._kept[each].held, held)), None)
         self._kept[name] = replacement._replace(held=held) if same is None else self._kept[same]
         self._hold_place(name, like, len(twins) if same is None else twins.index(same))
+        if like.is_cpu:
+            _return_free_memory(0)
 
     def _hold_place(self, name: str, like: Any, value: int = 0) -> None:
         owner, _, attribute = name.rpartition(".")
@@ -162,6 +168,7 @@ class Quantizing(Arrivals):
         place.module._parameters[place.attribute] = nn.Parameter(values, requires_grad=False)
         yield
         place.module._parameters[place.attribute], self._parked[place.name] = placeholder, path
+        _return_free_memory(0)
 
     def _element_bytes(self, place: Place) -> float:
         rounding = self._rounding

@@ -67,6 +67,13 @@ def load(name: str, device: Any, dtype: Any, activations: str | None, options: d
     return result
 
 
+def read_config_file(path: Path) -> dict[str, Any]:
+    """A config.json as transformers reads it, with its spelling of infinity."""
+    read_json(path)  # Its errors name the fault.
+    settings: dict[str, Any] = transformers.PreTrainedConfig.get_config_dict(path.parent)[0]
+    return settings
+
+
 def model_class(settings: dict[str, Any], where: Any) -> Any:
     """The class of transformers that a config.json names."""
     names = settings.get("architectures")
@@ -96,7 +103,7 @@ def _open_folder(
     path = folder / "config.json" if is_local else Path(cached_file(name, "config.json", **hub))
     for each in () if is_local else SETTINGS_FILES:  # They land beside config.json.
         cached_file(name, each, _raise_exceptions_for_missing_entries=False, **hub)
-    settings, config = read_json(path), options.pop("config", None)
+    settings, config = read_config_file(path), options.pop("config", None)
     remote = [each for each in settings.get("auto_map") or () if each.startswith("AutoModel")]
     if options.get("trust_remote_code") and remote:
         kind = getattr(transformers, max(remote, key=len))

@@ -5,19 +5,18 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from anygemm.torch.choosing import choose
 from anygemm.torch.hub.converting import renamer
-from anygemm.torch.hub.models import config_of, model_class
+from anygemm.torch.hub.models import config_of, model_class, read_config_file
 
 
-def plan(settings: dict[str, Any], where: Path, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+def plan(config: Path, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
     """The axis of the inputs in each stored tensor that is to be quantized."""
-    kind = model_class(settings, where)
+    kind = model_class(settings := read_config_file(config), config)
     with torch.device("meta"):
         model = kind(config_of(kind.config_class, settings, {})[0])
     choice, targets = choose(model, (), with_embeddings=False, is_loaded=False), model.state_dict()

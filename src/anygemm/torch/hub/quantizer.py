@@ -26,6 +26,9 @@ from anygemm.torch.swapping import uninstall
 
 ALL_EXPERTS_FUNCTIONS.register(experts.IMPLEMENTATION, experts.forward)
 
+# An empty parameter for a model that has no other, such as OLMo: transformers takes its type and its device from one.
+ANCHOR = "_type_and_device"
+
 
 @register_quantizer(OWN_METHOD)
 class Quantizer(HfQuantizer):
@@ -88,8 +91,8 @@ class Quantizer(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
-        state, seen = model.state_dict(), set[Holder]()
-        holders = holders_in(model)
+        state = {name: value for name, value in model.state_dict().items() if not name.endswith(ANCHOR)}
+        holders, seen = holders_in(model), set[Holder]()
         # A tied weight is stored under the name that the others are tied to.
         for name, (path, holder) in sorted(holders.items(), key=lambda item: item[0] in model.all_tied_weights_keys):
             keys, is_repeated = [key for each in ENTRIES if (key := f"{path}.{each}") in state], holder in seen
@@ -114,6 +117,7 @@ def mark(model: Any, rounding: Rounding | None = None) -> None:
             quantizer.remove_quantization_config(model)
             model._weight_conversions = quantizer.conversions
             for part in parts:
+                part._parameters.pop(ANCHOR, None)
                 for name in _OVERRIDES:
                     vars(part).pop(name, None)
                 vars(part.config).pop("_is_quantized", None)
@@ -124,8 +128,11 @@ def mark(model: Any, rounding: Rounding | None = None) -> None:
     if rounding is not None:
         quantizer.quantization_config = Config(**rounding._asdict())
     model.config.quantization_config, model._weight_conversions = quantizer.quantization_config, []
-    for part in parts:
+    for part in reversed(parts):
         vars(part).update({name: Override(part, function) for name, function in _OVERRIDES.items()})
+        likes = [each._like for each in part.modules() if isinstance(each, Holder)]
+        if likes and next(part.parameters(), None) is None:
+            part.register_parameter(ANCHOR, nn.Parameter(likes[0].clone(), requires_grad=False))
 
 
 class Override:
