@@ -11,7 +11,7 @@ from support.processes import run_python
 import anygemm as ag
 
 pytest.importorskip("compressed_tensors")
-pytestmark = pytest.mark.filterwarnings("ignore:these weights stay")
+pytestmark = pytest.mark.filterwarnings("ignore:these weights stay", "error:.*misreads")
 
 SCHEMES = {
     "int4": {"block": (1, 32), "method": "search"},
@@ -79,6 +79,13 @@ def test_a_scheme_that_the_format_lacks_is_refused_by_name(tmp_path, family, opt
     with pytest.raises(ag.Unsupported, match=message):
         ag.torch.export(ag.torch.quantize_(build(family), **options), tmp_path / "out")
     assert not os.listdir(tmp_path)
+
+
+def test_experts_that_transformers_would_misread_give_a_warning(tmp_path):
+    model = ag.torch.quantize_(build("MixtralForCausalLM"), "nvfp4")
+    with pytest.warns(UserWarning, match="misreads experts"):
+        ag.torch.export(model, tmp_path)
+    assert distance(outputs_of(ag.torch.from_pretrained(tmp_path)), outputs_of(model)) < 1e-5
 
 
 def test_bad_arguments(tmp_path):

@@ -37,6 +37,12 @@ class Compression(NamedTuple):
             return "float-quantized"
         return "int-quantized" if self.activations == "int8" and self.format.bits == 8 else "pack-quantized"
 
+    @property
+    def suits_experts(self) -> bool:
+        """Whether transformers reads experts in it. It ignores their zero points, squares and global scales."""
+        is_simple = self.is_symmetric and self.block[0] == 1 and self.container != "int-quantized"
+        return is_simple and self.recipe in (None, "mxfp4") and (self.format is not Format.e4m3 or self.block[1] == -1)
+
     def settings(self, targets: list[str]) -> dict[str, Any]:
         """The group in config.json."""
         weights, inputs = _arguments(self.format, self.block, self.is_symmetric, self.recipe), None

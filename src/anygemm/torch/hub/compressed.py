@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,12 @@ def writer(model: Any) -> Callable[[Path], object]:
     for nominal, tensors in layers.items():
         how = nominal.dividing([each.shape[1] for each in tensors.values()])
         targets = ["Linear"] if len(layers) == 1 else sorted({*tensors, *paths[nominal]})
+        if not how.suits_experts and any(isinstance(model.get_submodule(each), Stack) for each in paths[nominal]):
+            warnings.warn(
+                "transformers refuses or misreads experts in this scheme, though the format has it; for transformers, "
+                "use integers with no zero points or activations, fp8 by rows, or mxfp4",
+                stacklevel=3,
+            )
         groups[f"group_{len(groups)}"] = how.settings(targets)
         for name in list(tensors):
             state |= {f"{name}.{part}": from_numpy(array) for part, array in compress(tensors.pop(name), how).items()}
