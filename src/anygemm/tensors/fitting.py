@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from typing import Any
 
@@ -61,11 +62,10 @@ def fit_in_pieces(x: Any, first: Tensor, scheme: Scheme, searches: bool, hessian
     can_slice = home.library.name in LIBRARIES and hasattr(x, "shape") and len(shape) > first._transposed + 1
     if is_coupled or not can_slice or not 0 < step < shape[0] or getattr(x, "block", None):
         return fit(x, first, scheme, searches, hessian, **rounding)
-    for start in range(0, shape[0], step):
-        old = first[start : start + step]
-        new, place = (
-            describe(each, "x") for each in (fit(x[start : start + step], old, scheme, searches, hessian), old)
-        )
+    # A partial last block stays with whole ones, among which its sums have the same order.
+    for start, end in itertools.pairwise([*range(0, shape[0] - height + 1, step), shape[0]]):
+        old = first[start:end]
+        new, place = (describe(each, "x") for each in (fit(x[start:end], old, scheme, searches, hessian), old))
         Site.beside(home).copy(new, place)
         for name in new.parts.keys() & {"scale", "zero"}:
             Site.beside(home).copy(new.parts[name], place.parts[name])
