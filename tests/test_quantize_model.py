@@ -152,6 +152,24 @@ def test_a_head_that_is_stored_apart_from_its_embeddings_stays_apart(tmp_path):
     assert distance(outputs_of(model), outputs_of(original)) < 0.02
 
 
+def test_a_model_that_brings_its_own_code(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    model, folder = ag.torch.quantize_(build("LlamaForCausalLM")), tmp_path / "saved"
+    model.config.auto_map = {"AutoModelForCausalLM": "own.Own"}
+    model.save_pretrained(folder)
+    (folder / "own.py").write_text("import transformers\nclass Own(transformers.LlamaForCausalLM): pass\n")
+    (folder / "config.json").write_text((folder / "config.json").read_text().replace('"LlamaForCausalLM"', '"Own"'))
+    with pytest.raises(ag.Unsupported, match="trust_remote_code"):
+        ag.torch.from_pretrained(folder)
+    monkeypatch.setattr(
+        transformers.AutoModelForCausalLM, "register", lambda *_, **__: None
+    )  # It would outlast the test.
+    own = ag.torch.from_pretrained(folder, trust_remote_code=True)
+    assert type(own).__name__ == "Own"
+    assert torch.equal(own(TOKENS).logits, model(TOKENS).logits)
+
+
 def test_any_module_is_calibrated_saved_and_loaded_without_transformers(tmp_path):
     printed = run_python(f"""
         sys.modules["transformers"] = None

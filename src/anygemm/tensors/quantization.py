@@ -53,7 +53,7 @@ def quantize(
 ) -> Tensor:
     """Round values to a narrow format, with a scale for each block. A value is then `(code - zero) * scale`.
 
-    NaN or infinity makes its block's scale NaN. On a GPU, the call does not wait for the result.
+    NaN or infinity makes its block's scale NaN. On a GPU, only `method` and `hessian` make the call wait.
 
     Args:
         x: An array of any library, or a Tensor.
@@ -68,7 +68,7 @@ def quantize(
         seed: For stochastic rounding.
         method: "absmax", or "search", which picks each block's scale for the least squared error. It may be negative.
         hessian: `X.T @ X` of the inputs that will meet `axis`. Each code then makes up for the errors of others, and
-            the search weights errors by the diagonal. A diagonal alone does only that. This waits for a GPU.
+            the search weights errors by the diagonal. A diagonal alone does only that.
     """
     if hessian is not None or not isinstance(method, str) or method != "absmax":
         source = adopt_operand(x, "x")

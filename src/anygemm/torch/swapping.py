@@ -99,7 +99,9 @@ def _linear_for(place: Place, held: Weight, activations: str | None) -> Linear:
         new._replaces = type(old)
     elif type(old) is not nn.Linear:
         new._is_from_subclass = True
-    vars(new).update({name: value for name, value in vars(old).items() if name[0] != "_" and not hasattr(new, name)})
+    for name, value in vars(old).items():
+        if name[0] != "_" and not hasattr(new, name):
+            setattr(new, name, value)
     new._foresee()
     return new
 

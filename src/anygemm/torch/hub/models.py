@@ -27,6 +27,8 @@ def load(name: str, device: Any, dtype: Any, activations: str | None, options: d
     """The model on its device; and the loading report too, if that is asked for."""
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
     is_stored = options.get("quantization_config") is None
+    if not is_stored and activations:
+        raise InvalidProblem("activations is given beside quantization_config; pass it to ag.torch.Config instead")
     if not is_stored and device.type != "cpu":
         options.setdefault("device_map", device)  # It is quantized there.
     restoration = Restoration(activations, checks_shapes=not options.get("ignore_mismatched_sizes"))
@@ -90,7 +92,12 @@ def _base_of_adapter(name: str, hub: dict[str, Any]) -> str | None:
     if Path(name).is_file() or Path(name, hub.get("subfolder", ""), "config.json").exists():
         return None
     path = find_adapter_config_file(name, **hub)
-    return path and str(read_json(Path(path)).get("base_model_name_or_path"))
+    if path is None:
+        return None
+    base = read_json(Path(path)).get("base_model_name_or_path")
+    if not base or not isinstance(base, str) or base == name:
+        raise InvalidProblem(f"{path} names no base model; load that first, and then call its load_adapter")
+    return base
 
 
 def _open_folder(
