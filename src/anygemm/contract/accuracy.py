@@ -45,6 +45,7 @@ class Accuracy:
     bit_stable: bool
     # The error of the sum, operand rounding included, as a share of the sum of |a| * |b|. 0 for integer sums.
     relative_sum_error: float
+    flushes_subnormals: bool = False  # The instruction reads a subnormal operand as zero.
 
     def bound(
         self,
@@ -132,10 +133,11 @@ class Accuracy:
             error = error + share * size_a @ second.shifts
         # A term under the smallest normal number may be lost, as may the last bits of a subnormal tf32 operand.
         error = error + np.minimum(terms * 2.0 ** (1 - total.exponent_bias), 2 * size)
-        if Format.tf32 in self.math_precision:
+        if Format.tf32 in self.math_precision or self.flushes_subnormals:
             subnormal_a, subnormal_b = ((x > 0) & (x < np.finfo(np.float32).tiny) for x in (size_a, size_b))
             if subnormal_a.any() or subnormal_b.any():
-                error = error + Format.tf32.smallest_step * (subnormal_a @ size_b + size_a @ subnormal_b)
+                lost = float(np.finfo(np.float32).tiny) if self.flushes_subnormals else Format.tf32.smallest_step
+                error = error + lost * (subnormal_a @ size_b + size_a @ subnormal_b)
         if descriptor.scaled:
             error = error + self._range_error(size_a, size_b)
         return _Estimate(np.asarray(wide_a @ wide_b), np.where(size + error > total.largest, np.inf, error))

@@ -35,6 +35,7 @@ class PrecisionGuarantee:
     bit_stable_on_same_hardware: bool
     _descriptor: GemmDescriptor = field(repr=False)
     _relative_sum_error: float = field(repr=False)
+    _flushes_subnormals: bool = field(default=False, repr=False)
 
     def error_bound(
         self,
@@ -93,6 +94,7 @@ class PrecisionGuarantee:
             accumulator=self.accumulator,
             bit_stable=self.bit_stable_on_same_hardware,
             relative_sum_error=self._relative_sum_error,
+            flushes_subnormals=self._flushes_subnormals,
         )
         return accuracy.bound(first, second, alpha, beta, c, bias, offsets, gate)
 
@@ -106,6 +108,7 @@ def guarantee_of(accuracy: Accuracy) -> PrecisionGuarantee:
         bit_stable_on_same_hardware=accuracy.bit_stable,
         _descriptor=accuracy.descriptor,
         _relative_sum_error=accuracy.relative_sum_error,
+        _flushes_subnormals=accuracy.flushes_subnormals,
     )
 
 
