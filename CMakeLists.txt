@@ -22,10 +22,10 @@ set(launcher src/anygemm/native/launcher)
 set(native src/anygemm/cpu/native)
 nanobind_add_module(_native NOMINSIZE
   ${launcher}/calls.cpp ${launcher}/launches.cpp ${launcher}/module.cpp ${launcher}/signature.cpp ${launcher}/views.cpp
-  ${native}/bindings.cpp ${native}/decode.cpp ${native}/dispatch.cpp ${native}/encode.cpp ${native}/epilogue.cpp
-  ${native}/nest.cpp ${native}/pack.cpp ${native}/pool.cpp ${native}/scales.cpp ${native}/search.cpp
-  ${native}/kernels/portable.cpp)
-target_link_libraries(_native PRIVATE Threads::Threads)
+  ${native}/bindings.cpp ${native}/convert.cpp ${native}/decode.cpp ${native}/dispatch.cpp ${native}/encode.cpp
+  ${native}/epilogue.cpp ${native}/groups.cpp ${native}/nest.cpp ${native}/pack.cpp ${native}/pool.cpp
+  ${native}/scales.cpp ${native}/search.cpp ${native}/small.cpp ${native}/kernels/portable.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # The contract rounds each step of the epilogue by itself; kernels ask for their fused multiply-adds by name.
 # Buffers of bytes are read as whichever type a kernel takes.
 target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra)
@@ -45,10 +45,15 @@ function(add_kernels name macro)
   endif()
 endfunction()
 
-add_kernels(avx2 "__x86_64__ && __AVX2__" -mavx2 -mfma -mf16c -mpopcnt)
-add_kernels(avx512 "__x86_64__ && __AVX512VNNI__"
-  -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mavx512vpopcntdq -mfma -mf16c -mpopcnt)
-add_kernels(amx "__x86_64__ && __linux__" -mamx-tile -mamx-int8)
+set(avx2 -mavx2 -mfma -mf16c -mpopcnt)
+set(avx512 ${avx2} -mbmi2 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+add_kernels(avx2 "__x86_64__ && __AVX2__" ${avx2})
+add_kernels(avx_vnni "__x86_64__ && __AVXVNNI__" ${avx2} -mavxvnni)
+add_kernels(avx512_vnni "__x86_64__ && __AVX512VNNI__" ${avx512})
+add_kernels(avx512 "__x86_64__ && __AVX512VNNI__" ${avx512} -mavx512vpopcntdq -mavx512vbmi)
+add_kernels(avx512_bf16 "__x86_64__ && __AVX512BF16__" ${avx512} -mavx512bf16)
+add_kernels(amx "__x86_64__ && __linux__" ${avx512} -mamx-tile -mamx-int8 -mamx-bf16)
 add_kernels(neon "__aarch64__ && __ARM_FEATURE_DOTPROD" -march=armv8.2-a+dotprod)
+add_kernels(i8mm "__aarch64__ && __ARM_FEATURE_MATMUL_INT8" -march=armv8.2-a+dotprod+i8mm)
 
 install(TARGETS _native LIBRARY DESTINATION anygemm/native)

@@ -46,8 +46,9 @@ def test_counts_past_sixteen_bits(bit_op, expected):
 @pytest.mark.parametrize("b_format", ["int8", "uint8", "int4"])
 @pytest.mark.parametrize("layouts", [("row", "column"), ("column", "row")], ids="-".join)
 def test_byte_tiles(rng, a_format, b_format, layouts):
-    for m, n, k in ((17, 17, 1), (32, 64, 128), (67, 139, 1157), (270, 70, 601)):
-        assert kernel_of(rng, a_format, b_format, m, n, k, a_layout=layouts[0], b_layout=layouts[1]).startswith("tile")
+    kind = ("tile", "panel")
+    for m, n, k in ((17, 17, 1), (32, 64, 128), (67, 139, 1157), (270, 70, 501)):
+        assert kernel_of(rng, a_format, b_format, m, n, k, a_layout=layouts[0], b_layout=layouts[1]).startswith(kind)
 
 
 @pytest.mark.parametrize("rows", [2, 40])
@@ -75,7 +76,8 @@ def test_wide_tiles(rng, name):
 )
 def test_few_rows(rng, pair, layout, kind):
     for m, n, k in ((1, 16, 5), (2, 64, 128), (7, 83, 167), (16, 37, 99)):
-        assert kernel_of(rng, *pair, m, n, k, b_layout=layout, data=("special", "random")).startswith(kind)
+        kernel = kernel_of(rng, *pair, m, n, k, b_layout=layout, data=("special", "random"))
+        assert kernel.startswith((kind, "panel") if m > 4 and kind == "dot" else kind)
 
 
 @pytest.mark.parametrize(

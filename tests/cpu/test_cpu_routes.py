@@ -37,7 +37,7 @@ def test_operands_larger_than_the_workspace(rng, name, shape):
 
 @pytest.mark.usefixtures("small_pieces")
 @pytest.mark.parametrize(
-    "pair", [("float32", "float32"), ("e2m1", "bfloat16"), ("float64", "int16"), ("e4m3", "complex64")], ids="-".join
+    "pair", [("float32", "float32"), ("e2m1", "float16"), ("float64", "int16"), ("e4m3", "complex64")], ids="-".join
 )
 @pytest.mark.parametrize("layout", ["padded", "padded_column", "reversed"])
 def test_blas_in_pieces(rng, pair, layout):

@@ -34,7 +34,7 @@ def test_groups_that_suit_fewer_kernels(rng, instruction_set):
     assert kernel.startswith("dot float32" if instruction_set == "portable" else "dot scaled e2m1")
     kernel_of(rng, "float32", "uint4", 1, 19, 8256, b_scales=ScaleKind((1, -1), zero="int8"))
     kernel_of(rng, "uint4", "float32", 40, 2, 64, a_scales=ScaleKind((1, 32)), b_scales=ROWS)
-    for k, scales in ((100, ScaleKind((1, 32))), (1200, ScaleKind((1, 2), group_index="int32"))):
+    for k, scales in ((100, ScaleKind((1, 20))), (1200, ScaleKind((1, 2), group_index="int32"))):
         assert kernel_of(rng, "float32", "int4", 3, 19, k, b_scales=scales) == "dot float32 float32"
 
 

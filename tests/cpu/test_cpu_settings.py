@@ -1,5 +1,6 @@
 """Settings, threads, forks and signals."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +9,7 @@ from support.processes import run_python
 
 import anygemm as ag
 from anygemm import cpu
+from anygemm.cpu.quota import cpu_quota
 from anygemm.cpu.settings import INSTRUCTION_SETS
 
 
@@ -108,3 +110,56 @@ def test_ctrl_c_stops_a_long_product_and_other_threads_run_meanwhile():
             print(out[-1, -1], ag.matmul(a[:99], a[:99].T).min())
     """
     assert run_python(code, ANYGEMM_NUM_THREADS="2", ANYGEMM_CPU_ISA="portable") == ["0", str(1 << 15)]
+
+
+@pytest.mark.parametrize(("variable", "expected"), [("3", "3"), ("5,2", "5"), ("many", "1"), ("0", "1")])
+def test_the_default_follows_openmp_and_then_the_quota(variable, expected):
+    code = """
+        from anygemm.cpu import settings
+        settings.cpu_quota = lambda: 1
+        print(ag.get_num_threads())
+    """
+    assert run_python(code, OMP_NUM_THREADS=variable, ANYGEMM_NUM_THREADS="") == [expected]
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "150000 100000\n"}, 2),
+        ("0::/", {"cpu.max": "max 100000\n"}, None),
+        ("0::/pod/job", {"pod/cpu.max": "300000 100000", "pod/job/cpu.max": "800000 100000"}, 3),
+        (
+            "4:cpu,cpuacct:/docker/1f\n3:memory:/",
+            {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"},
+            1,
+        ),
+        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+        ("0::/", {"cpu.max": "5 0"}, None),
+        (None, {}, None),
+    ],
+)
+def test_a_containers_quota(tmp_path, groups, files, expected):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | ({"proc/self/cgroup": groups} if groups else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cpu_quota(tmp_path) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_layers_run_on_pytorchs_threads_and_survive_a_fork():
+    pytest.importorskip("torch")
+    code = """
+        import os, torch, anygemm.torch
+        torch.set_num_threads(3)
+        layer = ag.torch.Linear(ag.quantize(torch.ones(512, 512), "int4", block=(1, 32)), activations="int8")
+        x = torch.ones(512, 512)
+        works = lambda: bool(((layer(x) - 512).abs() < 0.01).all())
+        x + x
+        before = len(os.listdir("/proc/self/task"))
+        print(works(), len(os.listdir("/proc/self/task")) - before, flush=True)
+        if (child := os.fork()) == 0:
+            os._exit(0 if works() else 1)
+        print(os.waitpid(child, 0)[1], works())
+    """
+    assert run_python(code, OMP_NUM_THREADS="3", ANYGEMM_NUM_THREADS="") == ["True", "0", "0", "True"]

@@ -11,6 +11,7 @@ from anygemm.formats.table import Format
 from anygemm.native import native
 
 _FLIP = 128  # What flipping its top bit adds to a signed byte, or takes from an unsigned one.
+_NARROW_INPUTS = {native.Number.byte: Format.int8, native.Number.bfloat16: Format.bfloat16}  # Of float sums.
 
 
 class Arithmetic(NamedTuple):
@@ -37,12 +38,13 @@ def product_name(descriptor: GemmDescriptor) -> str:
     return "int8"
 
 
-def arithmetic(descriptor: GemmDescriptor, kernel: native.Kernel) -> Arithmetic:
-    """The arithmetic of the descriptor's product on this kernel."""
+def arithmetic(descriptor: GemmDescriptor, kernel: native.Kernel, sign: int | None = None) -> Arithmetic:
+    """The arithmetic of the descriptor's product on this kernel. A narrow one adds `sign` to each of b's codes."""
     a, b, k, signs = descriptor.a_format, descriptor.b_format, descriptor.k, descriptor.bit_op == "sign"
     product = product_name(descriptor)
     if product not in ("xor", "and", "int8"):
-        return Arithmetic((descriptor.sum_format, descriptor.sum_format), descriptor.sum_format)
+        inputs = _NARROW_INPUTS.get(kernel.number, descriptor.sum_format)
+        return Arithmetic((inputs, inputs), descriptor.sum_format)
 
     widens = k * max(-a.lowest, a.largest) * max(-b.lowest, b.largest) > Format.int32.largest
     exact = Arithmetic((Format.int16, Format.int16), Format.int64 if widens else Format.int32, widens)
@@ -50,6 +52,8 @@ def arithmetic(descriptor: GemmDescriptor, kernel: native.Kernel) -> Arithmetic:
         return exact._replace(math_precision=(a, b), scale=-2 if signs else 1, constant=k if signs else 0)
     if kernel.number is not native.Number.byte:
         return exact
+    if sign is not None:
+        return exact._replace(math_precision=(Format.int8, Format.uint8), a_factor=-sign)
 
     # The kernel sums (a + a_shift) * (b + b_shift), so the three other terms are taken away again.
     if kernel.unsigned_a:

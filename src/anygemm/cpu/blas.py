@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +13,11 @@ from numpy.typing import NDArray
 from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.layout import Layout
 from anygemm.contract.operand import Operand, Operands
-from anygemm.contract.program import HostStep
+from anygemm.contract.program import HostStep, Step, run_on_host
 from anygemm.contract.scaling import PARTS
 from anygemm.cpu import matrices
+from anygemm.cpu.converting import SLOTS, converting_step
 from anygemm.cpu.engine import COLUMNS, OFFSET_FIELDS, ROW, Pieces, Summary, cut, even_part
-from anygemm.cpu.scales import native_scales
 from anygemm.cpu.settings import get_num_threads
 from anygemm.formats import codec
 from anygemm.formats.storage import Storage
@@ -139,12 +140,15 @@ def _reader(
         return lambda pointer, addresses, block, scratch: _view(storage, pointer, block)
     total = descriptor.sum_format
     turned = abs(storage.strides[-2]) < abs(storage.strides[-1]) and storage.shape[-2] > 1  # BLAS takes either order.
-    codes = matrices.matrix(storage.mT if turned else storage, signs=descriptor.bit_op == "sign")
-    matrix = native.ScaledMatrix(codes, native_scales(operand.mT if turned else operand))
+    source, signs = operand.mT if turned else operand, descriptor.bit_op == "sign"
+
+    @functools.lru_cache(16)
+    def step_for(block: _Block) -> Step:
+        return converting_step(source, Storage.dense(total, block[1::2]), total, block[::2], signs=signs)
 
     def decode(pointer: int, addresses: tuple[int, ...], block: _Block, scratch: int) -> NDArray[Any]:
         block = (*block[2:], *block[:2]) if turned else block
-        matrix.decode(pointer, addresses, block, native.Number[total], scratch)
+        run_on_host(step_for(block), dict(zip(SLOTS, (pointer, scratch, *addresses), strict=True)))
         values = _dense(total, scratch, block[1], block[3])
         return values.T if turned else values
 

@@ -62,7 +62,7 @@ def epilogue(
     operands: Operands,
     *,
     transposed: bool = False,
-    uncached_bytes: int = UNCACHED_RESULT_BYTES,
+    uncached_bytes: float = UNCACHED_RESULT_BYTES,
     scales: Sequence[native.Scales | None] = (None, None),
 ) -> native.Epilogue:
     """The descriptor's steps over these arrays, or over their transposes. `scales` multiply the sums first."""

@@ -13,12 +13,12 @@ from anygemm.contract.operand import Operand, Operands
 from anygemm.contract.program import WORKSPACE_ALIGNMENT, Slots
 from anygemm.contract.scaling import PARTS
 from anygemm.cpu import matrices
-from anygemm.cpu.arithmetic import arithmetic, product_name
+from anygemm.cpu.arithmetic import arithmetic
 from anygemm.cpu.engine import COLUMN, COLUMNS, FIELDS, ROW, ROWS, Pieces, Summary, cut, even_part
-from anygemm.cpu.feeding import Feed, streaming
-from anygemm.cpu.kernels import find_kernel
+from anygemm.cpu.feeding import Feed, packing, streaming
 from anygemm.cpu.scales import early_scalings, native_scales
-from anygemm.cpu.settings import MOST_THREADS, get_num_threads
+from anygemm.cpu.settings import get_num_threads
+from anygemm.cpu.steps import useful_threads
 from anygemm.formats.storage import Storage, round_up
 from anygemm.native import native
 
@@ -28,12 +28,15 @@ _ROUND_BYTES = 8 << 20  # Small products of a batch are packed together, up to t
 CACHE_LINE = 64
 _COLUMN_STEP = 64  # As in native/nest.cpp.
 _TASK_BYTE_PRODUCTS = 1 << 30  # Some hundredths of a second, so that Ctrl-C is prompt.
-_CYCLES_PER_THREAD = 40_000  # Less work than this does not repay a thread.
 _EXACT_DEPTH = 1 << 15  # So many products of two bytes fit int32.
 _NIBBLE_ROUND = 63  # The table kernel for bits unpacks its counts after so many nibbles.
 _SHORT_LINE_BYTES = 512
 _ROWS_AGAINST_KEPT_B = 64
 _TASKS_PER_THREAD = 4
+_SUMS_BYTES = 64 << 10  # Panel kernels take all that a thread has, since larger blocks unpack less.
+_PANEL_BLOCK_ROWS, _PANEL_TASK_COLUMNS = 512, 256
+_LEAST_MIRRORED_BYTES = 1024
+_WHOLE_STEPS = 1024  # A multiple of every narrow kernel's step, and of its panels' depth.
 
 _TRANSPOSED_FIELDS = [1, 0, 2, 3, 4, COLUMN, COLUMNS, ROW, ROWS, *range(COLUMNS + 1, FIELDS)]
 _TRANSPOSED_ORDERS: dict[Order, Order] = {"row": "column", "column": "row", "strided": "strided"}
@@ -99,6 +102,7 @@ class NestEngine:
     With `streams`, only the few rows of `a` are converted, and `b` is read once where it lies.
     With `transposed`, it computes `b.T @ a.T`, so that a few columns count as a few rows.
     With `slice_columns`, the pieces of a run are slices of one product, about that wide, which share their rows.
+    A `feed` takes the place of the one that `streams` picks.
     """
 
     def __init__(
@@ -109,22 +113,23 @@ class NestEngine:
         streams: bool = False,
         transposed: bool = False,
         slice_columns: int = 0,
+        feed: Feed | None = None,
     ) -> None:
         self._descriptor, self._transposed = descriptor, transposed
-        self._problem = problem = _transpose(descriptor) if transposed else descriptor
-        if streams:
-            self._feed = streaming(problem, instruction_set)
-        else:
-            self._feed = Feed(find_kernel(instruction_set, f"tile {product_name(problem)}"))
-        self._kernel = kernel = self._feed.found.kernel
-        self._arithmetic = arithmetic(problem, kernel)
+        self._problem = problem = transpose(descriptor) if transposed else descriptor
+        self._feed = feed = feed or (streaming if streams else packing)(problem, instruction_set)
+        self._kernel = kernel = feed.found.kernel
+        streams = feed.access is not native.Access.packed
+        self._arithmetic = arithmetic(problem, kernel, feed.sign if streams else None)
         self._sum = native.Number[self._arithmetic.accumulator]
         self._depth = round_up(-(-problem.k // native.elements_in(kernel.number)), kernel.depth_step)
+        if feed.has_panels:  # Lines that are an odd number of cache lines apart do not evict each other.
+            self._depth += CACHE_LINE // native.size_of(kernel.number)
         self._line_bytes = self._depth * native.size_of(kernel.number)
         self._caches = _caches(self._feed.found.instruction_set, self._line_bytes)
 
         most_lines = PIECE_BYTES // max(self._line_bytes, 1)
-        self.piece_rows = even_part(problem.m, most_lines, kernel.rows)
+        self.piece_rows = even_part(problem.m, most_lines, max(kernel.rows, kernel.row_step))
         self.piece_columns = problem.n if streams else even_part(problem.n, most_lines, _COLUMN_STEP)
         if slice_columns:
             self.piece_columns = even_part(problem.n, min(slice_columns, self.piece_columns), _COLUMN_STEP)
@@ -143,7 +148,7 @@ class NestEngine:
             pieces = cut(products, self.piece_rows, self.piece_columns).tobytes()
             rows, columns = products[:, ROWS].astype(float), products[:, COLUMNS]
             cycles = rows @ columns * (line_bytes / 32 + 0.5) + (rows + columns).sum() * line_bytes / 8
-            return NestStep(nest, pieces, transposed, min(int(cycles // _CYCLES_PER_THREAD) + 1, MOST_THREADS))
+            return NestStep(nest, pieces, transposed, useful_threads(cycles))
 
         return prepare
 
@@ -155,6 +160,9 @@ class NestEngine:
             return _Panels(1, panel_bytes, panel_bytes + has_sums * round_up(8 * lines, CACHE_LINE))
 
         a = slot(self.piece_rows, terms.a_factor != 0)
+        if self._feed.group and kernel.number is native.Number.byte:  # As `ByteGroups` in native/groups.h.
+            group_bytes = 12 * self.piece_rows * -(-problem.k // self._feed.group)
+            a = a._replace(slot_bytes=a.panel_bytes + round_up(group_bytes, CACHE_LINE) + CACHE_LINE)
         b = slot(round_up(min(self.piece_columns, problem.n), kernel.columns), terms.b_factor != 0)
         b = _Panels(0, 0, 0) if streams else b
         if sliced:
@@ -187,19 +195,26 @@ class NestEngine:
         return rows, self._most_sums // rows // _COLUMN_STEP * _COLUMN_STEP, depth
 
     def _stream_blocks(self) -> tuple[int, int, int]:
-        feed, rows = self._feed, self.piece_rows
+        feed = self._feed
+        rows = even_part(
+            self.piece_rows, min(self._most_sums // _COLUMN_STEP, _PANEL_BLOCK_ROWS), self._kernel.row_step
+        )
         columns = self._most_sums // rows // _COLUMN_STEP * _COLUMN_STEP
         depth = _EXACT_DEPTH if self._arithmetic.widens else max(self._depth, 1)
         if feed.access is native.Access.gathered:  # Up to eight lines are decoded at a time.
             line = native.GATHER_BYTES // 8 // native.size_of(feed.weights)
             columns, depth = (min(columns, line), depth) if feed.across else (columns, min(depth, line))
-        elif feed.access is native.Access.scaled:  # A scale and a zero point take 8 bytes.
-            depth = min(depth, feed.group * native.GATHER_BYTES // (8 * native.SCALED_COLUMNS))
+        elif feed.access is native.Access.scaled and feed.group < self._problem.k:
+            most = feed.group * native.MOST_TERMS_AT_ONCE // (64 if feed.has_panels else 16)
+            step = math.lcm(feed.group, _WHOLE_STEPS if feed.has_panels else self._kernel.depth_step)
+            depth = min(depth, most // step * step)
         return rows, columns, depth
 
     @property
     def _most_sums(self) -> int:
-        return native.SUMS_BYTES // (native.size_of(self._sum) + 4 * self._arithmetic.widens)
+        return (native.SUMS_BYTES if self._feed.has_panels else _SUMS_BYTES) // (
+            native.size_of(self._sum) + 4 * self._arithmetic.widens
+        )
 
     def _nest(self, operands: Operands) -> native.Nest:
         feed, terms, signs = self._feed, self._arithmetic, self._problem.bit_op == "sign"
@@ -223,7 +238,9 @@ class NestEngine:
 
         a_position, b_offset = int(self._transposed), self._a.copies * self._a.slot_bytes
         task_columns = _TASK_BYTE_PRODUCTS // (self._block_rows * max(self._line_bytes, CACHE_LINE))
-        if self._caches.keeps_b:
+        if feed.has_panels:
+            task_columns = max(task_columns, min(self._strip_columns, _PANEL_TASK_COLUMNS))
+        elif self._caches.keeps_b:
             task_columns = min(task_columns, self._caches.second // max(self._line_bytes, 1))
         return native.Nest(
             kernel=self._kernel,
@@ -237,6 +254,9 @@ class NestEngine:
                 uncached_bytes=self._caches.uncached,
             ),
             k=self._problem.k,
+            depth=self._depth,
+            group=feed.group,
+            sign=feed.sign,
             access=feed.access,
             across=feed.across,
             weights=feed.weights,
@@ -252,7 +272,14 @@ class NestEngine:
             # Where b is read across, long runs of each of its rows matter more than balance.
             tasks_per_thread=1 if feed.across else _TASKS_PER_THREAD,
             pieces_per_round=self._pieces_per_round if self._may_share_slots(lines) else 1,
+            mirrors=self._may_mirror(a, b),
         )
+
+    def _may_mirror(self, a: Storage, b: Storage) -> bool:
+        """Whether this could be `x @ x.T`, with exact sums that are long enough to repay turning half of them."""
+        d = self._descriptor
+        is_plain = self._arithmetic.accumulator.is_integer and not d.grouped and d.out_layout.packed_axis is None
+        return is_plain and a == b and d.m > _COLUMN_STEP and self._line_bytes >= _LEAST_MIRRORED_BYTES
 
     def _split_scales(self, lines: Sequence[Operand]) -> tuple[list[native.Scales | None], list[native.Scales | None]]:
         """The scales that are applied as each operand is read, and those that multiply the sums."""
@@ -279,17 +306,21 @@ class NestEngine:
         found, kernel, terms = self._feed.found, self._kernel, self._arithmetic
         a, b = "ba" if self._transposed else "ab"
         packed_bytes = sum(slots.copies * slots.slot_bytes for slots in (self._a, self._b))
-        if streams:
+        if self._feed.has_panels:
+            notes = [f"{b} is read where it lies, and unpacked a panel at a time for each {self._block_rows} rows"]
+        elif streams:
             where = "through a small buffer" if self._feed.access is native.Access.gathered else "in registers"
             notes = [f"{a} is narrow, so {b} is read once and decoded {where}"]
         else:
             notes = [f"blocks of {self._block_rows} x {self._strip_columns} sums, {self._depth_block} deep"]
         scalings = (self._descriptor.a_scaling, self._descriptor.b_scaling)
+        is_grouped = self._feed.group and kernel.number is native.Number.byte
+        when = "to each group's integer sum" if is_grouped else "as it is decoded"
         for name, scaling, early in zip("ab", scalings, early_scalings(self._descriptor), strict=True):
             if scaling:
-                notes.append(f"{name}'s scales are applied {'as it is decoded' if early else 'in the epilogue'}")
+                notes.append(f"{name}'s scales are applied {when if early else 'in the epilogue'}")
         if terms.a_factor or terms.b_factor:
-            notes.append("bytes are shifted by 128 to suit the instruction, and line sums correct the result")
+            notes.append("codes are shifted to suit the instruction, and line sums correct the result")
         if terms.widens:
             notes.append("K can overflow int32, so partial sums move to int64")
         return Summary(
@@ -299,7 +330,7 @@ class NestEngine:
             passes=tuple(f"pack {name} as {kernel.number.name}" for name in (a if streams else a + b)),
             math_precision=terms.math_precision,
             accumulator=terms.accumulator,
-            bit_stable=terms.accumulator.is_integer or not streams,
+            bit_stable=terms.accumulator.is_integer or not (streams or kernel.number is native.Number.bfloat16),
             workspace_size=packed_bytes and packed_bytes + CACHE_LINE - WORKSPACE_ALIGNMENT,
             notes=tuple(notes),
         )
@@ -308,10 +339,10 @@ class NestEngine:
 def _caches(instruction_set: str, line_bytes: int) -> _Caches:
     if instruction_set == "amx" and line_bytes * _LEAST_KEPT_COLUMNS <= _AMX_KEEPING_B.second:
         return _AMX_KEEPING_B
-    return _CACHES.get(instruction_set, _OTHER_CACHES)
+    return _CACHES.get(instruction_set.partition("_")[0], _OTHER_CACHES)
 
 
-def _transpose(descriptor: GemmDescriptor) -> GemmDescriptor:
+def transpose(descriptor: GemmDescriptor) -> GemmDescriptor:
     """The sum of `b.T @ a.T`, without the result or the epilogue."""
 
     def turned(layout: Layout) -> Layout:

@@ -18,14 +18,16 @@ from anygemm.contract.sku import KernelSku, gemm_sku
 from anygemm.cpu.arithmetic import product_name
 from anygemm.cpu.blas import BlasEngine, blas_takes
 from anygemm.cpu.engine import ROW, ROWS, Engine, Pieces, whole_products
-from anygemm.cpu.feeding import most_streamed_rows
-from anygemm.cpu.nest import NestEngine
-from anygemm.cpu.scales import SCALE_ROUNDINGS
+from anygemm.cpu.feeding import DOT_ROWS, in_bfloat16, in_bytes, most_streamed_rows
+from anygemm.cpu.nest import NestEngine, transpose
+from anygemm.cpu.scales import SCALE_ROUNDINGS, early_scalings
+from anygemm.cpu.small import SmallEngine, is_small
 from anygemm.formats import codec
 from anygemm.formats.table import Format
 
 # With fewer multiplications than this, the calls around BLAS cost more than it saves.
 _BLAS_PRODUCTS = {"float32": 1 << 21, "float64": 1 << 20, "complex64": 1 << 14, "complex128": 1 << 14}
+_BLAS_DOT_DEPTH = 1 << 16  # In a longer dot product, copying one operand costs more than those calls.
 # BLAS packs what we have decoded a second time, which only more rows than this make up for.
 _PACKED_ONCE_ROWS = 256
 # A step holds a table with a row for each product. Thousands of steps are cached, so few may keep a long one.
@@ -55,6 +57,8 @@ class CpuProgram(HostProgram):
 
         # Groups with only a few rows stream their weights, however many rows the others have.
         self._few_rows, self._few_engine = most_streamed_rows(descriptor), None
+        if summary.kernel.startswith("panel"):
+            self._few_rows = min(self._few_rows, DOT_ROWS)
         summaries = [summary]
         if descriptor.grouped and not fixed_order and 0 < self._few_rows < min(descriptor.m, descriptor.n):
             self._few_engine = NestEngine(replace(descriptor, m=self._few_rows), instruction_set, streams=True)
@@ -89,6 +93,7 @@ class CpuProgram(HostProgram):
             accumulator=self._engine.summary.accumulator,
             bit_stable=all(each.bit_stable for each in self._summaries),
             relative_sum_error=_relative_sum_error(self._product),
+            flushes_subnormals=Format.bfloat16 in self._engine.summary.math_precision,
         )
 
     def explain(self) -> list[str]:
@@ -97,6 +102,8 @@ class CpuProgram(HostProgram):
     def _bind(self, operands: Operands) -> list[Step]:
         if 0 in operands["out"].storage.shape:
             return []
+        if isinstance(self._engine, SmallEngine):
+            return [self._engine.step(operands)]
         prepare = self._engine.bind(operands)
 
         def make_step() -> Step:
@@ -111,6 +118,7 @@ class CpuProgram(HostProgram):
         m, n = out.shape[-2:]
         if not (m and n):
             return []
+        assert not isinstance(self._engine, SmallEngine)
         few_rows = self._few_rows if self._few_engine else 0
         engines: list[tuple[Callable[[Pieces], Step], int, int]] = [(self._engine.bind(operands), few_rows, m)]
         if self._few_engine:
@@ -136,7 +144,9 @@ def _recent(make_step: Callable[[], Step]) -> Step:
     return make_step()
 
 
-def _choose(descriptor: GemmDescriptor, instruction_set: str) -> Engine:
+def _choose(descriptor: GemmDescriptor, instruction_set: str) -> Engine | SmallEngine:
+    if is_small(descriptor):
+        return SmallEngine(descriptor, instruction_set)
     m, n, total = descriptor.m, descriptor.n, descriptor.sum_format
     # A packed result must be written along N, and a group's first row need not start a byte of a.
     may_transpose = descriptor.out_layout.packed_axis is None and not (
@@ -145,6 +155,18 @@ def _choose(descriptor: GemmDescriptor, instruction_set: str) -> Engine:
     transposed = n < m and may_transpose
     streams = 0 < (n if transposed else m) <= most_streamed_rows(descriptor) and min(m, n) > 0
 
+    # Kernels that take narrow numbers as they are come first. Only groups repay writing a wide result across its rows.
+    has_groups = any(early_scalings(descriptor))
+    orders = [transposed] if streams else [False, *[True] * (has_groups and may_transpose)]
+    for turned in orders if min(m, n) else ():
+        problem = transpose(descriptor) if turned else descriptor
+        if feed := in_bytes(problem, instruction_set) or in_bfloat16(problem, instruction_set):
+            return NestEngine(descriptor, instruction_set, transposed=turned, feed=feed)
+
+    if m == n == 1 and descriptor.k >= _BLAS_DOT_DEPTH and not descriptor.scaled and not descriptor.grouped:
+        layouts = ((descriptor.a_format, descriptor.a_layout), (descriptor.b_format, descriptor.b_layout))
+        if str(total) in _BLAS_PRODUCTS and all(blas_takes(*each, total) for each in layouts):
+            return BlasEngine(descriptor)
     if m * n * descriptor.k >= _BLAS_PRODUCTS.get(product_name(descriptor), math.inf):
         weights = (
             (descriptor.a_format, descriptor.a_layout) if transposed else (descriptor.b_format, descriptor.b_layout)

@@ -8,10 +8,11 @@ import os
 from dataclasses import dataclass
 
 from anygemm.cpu.kernels import kernel_sets
+from anygemm.cpu.quota import cpu_quota
 from anygemm.errors import InvalidProblem, Unsupported
 from anygemm.native import native
 
-INSTRUCTION_SETS = ("amx", "avx512", "avx2", "neon", "portable")
+INSTRUCTION_SETS = ("amx", "avx512_bf16", "avx512", "avx512_vnni", "avx_vnni", "avx2", "i8mm", "neon", "portable")
 MOST_THREADS = 1024
 
 
@@ -27,19 +28,24 @@ _chosen = _Choices()
 def set_num_threads(n: int) -> None:
     """Set how many threads a CPU product may use. NumPy's BLAS keeps its own count."""
     _chosen.threads = _checked_threads(n, "the thread count")
-    native.limit_threads(_chosen.threads)
+    native.limit_threads(_chosen.threads, True)
 
 
 def get_num_threads() -> int:
-    """The count that was set, else `ANYGEMM_NUM_THREADS`, else the processors that this process may run on."""
+    """The count that was set, else `ANYGEMM_NUM_THREADS`, else `OMP_NUM_THREADS`, else the processors at hand."""
     if _chosen.threads is None:
         if text := os.environ.get("ANYGEMM_NUM_THREADS", "").strip():
-            _chosen.threads = _checked_threads(int(text) if text.isdecimal() else text, "ANYGEMM_NUM_THREADS")
+            count = _checked_threads(int(text) if text.isdecimal() else text, "ANYGEMM_NUM_THREADS")
         else:
-            processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-            _chosen.threads = min(processors or 1, MOST_THREADS)
-        native.limit_threads(_chosen.threads)
+            count = min(_default_threads(), MOST_THREADS)
+        native.limit_threads(count, bool(text))
+        _chosen.threads = count
     return _chosen.threads
+
+
+def borrow_threads(library: str) -> bool:
+    """Run on the threads of a loaded library's OpenMP runtime from now on. False if it has none."""
+    return native.borrow_threads(library)
 
 
 @functools.cache
@@ -51,6 +57,7 @@ def instruction_sets() -> tuple[str, ...]:
 def set_instruction_set(name: str | None) -> None:
     """Force the kernels of one instruction set on later plans, or return to the default with None."""
     _chosen.instruction_set = None if name is None else _checked_instruction_set(name, "the instruction set")
+    native.use_row_kernels(_chosen.instruction_set or instruction_sets()[0])
 
 
 def get_instruction_set() -> str:
@@ -58,7 +65,17 @@ def get_instruction_set() -> str:
     if _chosen.instruction_set is None:
         name = os.environ.get("ANYGEMM_CPU_ISA", "").strip()
         _chosen.instruction_set = _checked_instruction_set(name, "ANYGEMM_CPU_ISA") if name else instruction_sets()[0]
+        native.use_row_kernels(_chosen.instruction_set)
     return _chosen.instruction_set
+
+
+def _default_threads() -> int:
+    # The variable is OpenMP's: it may list a count for each level of nesting, and a bad value is not ours to refuse.
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if outermost.isdecimal() and int(outermost):
+        return int(outermost)
+    processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(processors or 1, cpu_quota() or MOST_THREADS)
 
 
 def _checked_threads(count: object, source: str) -> int:

@@ -120,7 +120,8 @@ def read_as_coded(type: type, /) -> None: ...
 
 SUMS_BYTES: int
 GATHER_BYTES: int
-SCALED_COLUMNS: int
+MOST_TERMS_AT_ONCE: int
+SMALL_BYTES: int
 
 class Number(enum.Enum):
     bits = 0
@@ -130,10 +131,11 @@ class Number(enum.Enum):
     int32 = 4
     int64 = 5
     uint64 = 6
-    float32 = 7
-    float64 = 8
-    complex64 = 9
-    complex128 = 10
+    bfloat16 = 7
+    float32 = 8
+    float64 = 9
+    complex64 = 10
+    complex128 = 11
 
 class Coding(enum.Enum):
     table = 0
@@ -182,6 +184,8 @@ class Kernel:
     columns: int
     b_group: int
     depth_step: int
+    row_step: int
+    most_group: int
     unsigned_a: bool
 
 class Matrix:
@@ -221,7 +225,6 @@ class Scales:
 
 class ScaledMatrix:
     def __init__(self, codes: Matrix, scales: Scales | None) -> None: ...
-    def decode(self, source: int, scales: tuple[int, ...], block: _Block, number: Number, target: int, /) -> None: ...
 
 class Epilogue:
     def __init__(
@@ -299,6 +302,9 @@ class Nest:
         b: Operand,
         epilogue: Epilogue,
         k: int,
+        depth: int,
+        group: int,
+        sign: int,
         access: Access,
         across: bool,
         weights: Number,
@@ -313,6 +319,7 @@ class Nest:
         keeps_b: bool,
         tasks_per_thread: int,
         pieces_per_round: int,
+        mirrors: bool,
     ) -> None: ...
 
 class NestStep(Step):
@@ -332,7 +339,41 @@ class NestStep(Step):
         threads: int,
     ) -> None: ...
 
-def limit_threads(count: int, /) -> None: ...
+_Batch: TypeAlias = Sequence[tuple[int, Sequence[int]]]
+
+class SmallProducts:
+    def __init__(
+        self,
+        *,
+        kernel: Kernel,
+        a: Matrix,
+        b: Matrix,
+        epilogue: Epilogue,
+        sum: Number,
+        m: int,
+        n: int,
+        k: int,
+        own_format: tuple[bool, bool, bool],
+        batch: _Batch,
+        products_per_task: int,
+    ) -> None: ...
+    def step(self, places: Sequence[_Place], threads: int, /) -> Step: ...
+
+class Quantizer:
+    def __init__(
+        self, *, source: Matrix, columns: int, group: int, span: float, is_microscaled: bool, rows: _Batch
+    ) -> None: ...
+    def step(self, places: Sequence[_Place], threads: int, /) -> Step: ...
+
+class Conversion:
+    def __init__(
+        self, *, source: ScaledMatrix, target: Matrix, number: Number, block: _Block, batch: _Batch
+    ) -> None: ...
+    def step(self, places: Sequence[_Place], threads: int, /) -> Step: ...
+
+def limit_threads(count: int, is_chosen: bool, /) -> None: ...
+def borrow_threads(library: str, /) -> bool: ...
+def use_row_kernels(instruction_set: str, /) -> None: ...
 def kernel_sets() -> dict[str, dict[str, Kernel]]: ...
 def size_of(number: Number, /) -> int: ...
 def elements_in(number: Number, /) -> int: ...

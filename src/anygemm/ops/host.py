@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 from anygemm.errors import InvalidProblem
 from anygemm.formats import codec
 from anygemm.formats.packing import pack
+from anygemm.formats.slabs import SLAB_ELEMENTS, Slab, cut_out, slabs
 from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
 from anygemm.ops.descriptor import OpDescriptor
@@ -28,10 +31,10 @@ def accumulator(op: OpDescriptor) -> Format:
     return op.out.format if op.out.format.is_integer else Format.float64
 
 
-def scanned(ufunc: str, values: NDArray[Any], axis: int | None, reverse: bool, out: Any = None) -> NDArray[Any]:
+def scanned(ufunc: str, values: NDArray[Any], axis: int | None, reverse: bool) -> NDArray[Any]:
     """A scan in the type of `values`."""
     values, axis = (values.ravel(), 0) if axis is None else (np.atleast_1d(values), axis)
-    out = np.empty_like(values) if out is None else out
+    out = np.empty_like(values)
     order = (*[slice(None)] * axis, slice(None, None, -1 if reverse else 1))
     getattr(np, ufunc).accumulate(values[order], axis, values.dtype, out[order])
     return np.asarray(out)
@@ -65,12 +68,35 @@ def _popcount(op: OpDescriptor, x_pointer: int, out_pointer: int) -> None:
 
 
 def _scan(op: OpDescriptor, x_pointer: int, out_pointer: int) -> None:
-    values, format = codec.read(op.inputs[0], x_pointer), accumulator(op)
-    if format is op.out.format:
-        scanned(op.operation.ufunc, values, op.axis, op.reverse, codec.slots_at(op.out, out_pointer))
-    else:
-        wide = scanned(op.operation.ufunc, values.astype(np.float64), op.axis, op.reverse)
-        codec.write(wide, op.out, out_pointer)
+    """A slab at a time. Each goes on from the last values of the one before it, so the chain is that of one pass."""
+    ufunc, dtype = getattr(np, op.operation.ufunc), codec.code_dtype(accumulator(op))
+    axis = op.axis or 0
+    first, last = ((*[slice(None)] * axis, end) for end in (slice(0, 1), slice(-1, None))[:: -1 if op.reverse else 1])
+    for chain in _chains(op) if 0 not in op.out.shape else ():
+        carried = None
+        for read, written in chain[:: -1 if op.reverse else 1]:
+            (source, source_offset), (out, out_offset) = cut_out(op.inputs[0], read), cut_out(op.out, written)
+            values = codec.read(source, x_pointer + source_offset).astype(dtype, order="C").reshape(out.shape)
+            if carried is not None:
+                ufunc(carried, values[first], out=values[first])
+            values = scanned(op.operation.ufunc, values, axis, op.reverse)
+            carried = values[last]
+            codec.write(values, out, out_pointer + out_offset)
+
+
+def _chains(op: OpDescriptor) -> Iterator[list[tuple[Slab, Slab]]]:
+    """The slabs that follow each other along a scan, each as it lies in the input and in the result."""
+    shape, axis = op.inputs[0].shape, op.axis
+    if axis is None:
+        cuts = list(slabs(shape))
+        ends = itertools.accumulate((math.prod(cut.stop - cut.start for cut in each) for each in cuts), initial=0)
+        yield [(each, (slice(*edges),)) for each, edges in zip(cuts, itertools.pairwise(ends), strict=True)]
+        return
+    size = shape[axis]
+    step = max(min(size, SLAB_ELEMENTS // math.prod(shape[axis + 1 :])), 1)
+    for head in slabs((*shape[:axis], step, *shape[axis + 1 :])):
+        cuts = [(*head[:axis], slice(at, min(at + step, size)), *head[axis + 1 :]) for at in range(0, size, step)]
+        yield [(each, each) for each in cuts]
 
 
 def _scatter(op: OpDescriptor, target_pointer: int, index_pointer: int, values_pointer: int, out_pointer: int) -> None:

@@ -1,13 +1,17 @@
 // The Python bindings of the CPU kernels. Addresses and sizes are trusted: the Python side has checked them.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
 
 #include <algorithm>
+#include <atomic>
 
 #include "../../native/launcher/gil.h"
 #include "../../native/launcher/steps.h"
+#include "convert.h"
 #include "dispatch.h"
 #include "nest.h"
+#include "small.h"
 
 namespace anygemm {
 namespace {
@@ -16,17 +20,12 @@ using namespace nb::literals;
 
 constexpr Index elements_per_task = 1 << 16;
 
-int most_threads = 1;  // The caller's setting, which a prepared step reads as it runs.
+std::atomic<int> most_threads = 1;  // The caller's setting, which a prepared step reads as it runs.
+std::atomic<bool> is_count_chosen = false;
 
 template <class T = Byte>
 T* pointer(Pointer address) {
     return reinterpret_cast<T*>(address);
-}
-
-ScaleAddresses scale_addresses(const Pointer* parts) {
-    ScaleAddresses addresses;
-    std::transform(parts, parts + part_count, addresses.begin(), pointer<Byte>);
-    return addresses;
 }
 
 bool signal_raised(void* state) {
@@ -39,9 +38,9 @@ bool signal_raised(void* state) {
 // Runs `work` without the GIL, and raises what a signal handler raised meanwhile.
 template <class Work>
 void run_released(int threads, const Work& work) {
-    threads = std::min(threads, most_threads);
+    threads = std::min<int>(threads, most_threads);
     PyThreadState* const state = PyEval_SaveThread();
-    Team team(threads, signal_raised, state);
+    Team team(threads, is_count_chosen, signal_raised, state);
     const bool finished = work(team);
     take_gil(state);
     if (!finished) throw nb::python_error();
@@ -77,6 +76,57 @@ struct NestStep : Step {
     }
 };
 
+// Work on the arrays in some slots.
+template <class Job, std::size_t Count>
+struct SlotStep : Step {
+    Job job;
+    std::array<Place, Count> places;
+    int threads;
+
+    SlotStep(const Job& job, std::array<Place, Count> places, int threads) : job(job), places(places), threads(threads) {}
+
+    void run(const Run& run) const override {
+        std::array<Byte*, Count> addresses;
+        std::transform(places.begin(), places.end(), addresses.begin(), [&](Place place) { return pointer(run.at(place)); });
+        run_released(threads, [&](Team& team) {
+            if constexpr (std::is_same_v<Job, SmallProducts>) return job.run(addresses, run.scalars[0], run.scalars[1], team);
+            else return job.run(addresses, team);
+        });
+    }
+};
+
+template <std::size_t Count, class Job>
+void bind_step(nb::class_<Job> job, nb::module_& module, const char* name) {
+    nb::class_<SlotStep<Job, Count>, Step>(module, name);
+    job.def("step", [](const Job& self, std::array<Place, Count> places, int threads) { return SlotStep<Job, Count>(self, places, threads); });
+}
+
+template <std::size_t Arrays>
+using Axes = std::vector<typename Batch<Arrays>::BatchAxis>;
+
+void bind_passes(nb::module_& module) {
+    module.attr("SMALL_BYTES") = small_bytes;
+    bind_step<5>(nb::class_<SmallProducts>(module, "SmallProducts").def(
+            "__init__",
+            [](SmallProducts* self, Kernel kernel, Matrix a, Matrix b, Epilogue epilogue, Number sum, Index m, Index n, Index k,
+               std::array<bool, 3> own_format, Axes<5> batch, Index products_per_task) {
+                new (self) SmallProducts{kernel, a, b, epilogue, sum, m, n, k, own_format, {batch}, products_per_task};
+            },
+            nb::kw_only(), "kernel"_a, "a"_a, "b"_a, "epilogue"_a, "sum"_a, "m"_a, "n"_a, "k"_a, "own_format"_a, "batch"_a, "products_per_task"_a), module, "SmallStep");
+    bind_step<3>(nb::class_<Quantizer>(module, "Quantizer").def(
+            "__init__",
+            [](Quantizer* self, Matrix source, Index columns, Index group, float span, bool is_microscaled, Axes<3> rows) {
+                new (self) Quantizer{source, columns, group, span, is_microscaled, {rows}};
+            },
+            nb::kw_only(), "source"_a, "columns"_a, "group"_a, "span"_a, "is_microscaled"_a, "rows"_a), module, "QuantizingStep");
+    bind_step<2 + part_count>(nb::class_<Conversion>(module, "Conversion").def(
+        "__init__",
+        [](Conversion* self, ScaledMatrix source, Matrix target, Number number, std::array<Index, 4> block, Axes<2 + part_count> batch) {
+            new (self) Conversion{source, target, number, block[0], block[1], block[2], block[3], {batch}};
+        },
+        nb::kw_only(), "source"_a, "target"_a, "number"_a, "block"_a, "batch"_a), module, "ConvertingStep");
+}
+
 void bind_enums(nb::module_& module) {
     nb::enum_<Number>(module, "Number")
         .value("bits", Number::bits)
@@ -86,6 +136,7 @@ void bind_enums(nb::module_& module) {
         .value("int32", Number::int32)
         .value("int64", Number::int64)
         .value("uint64", Number::uint64)
+        .value("bfloat16", Number::bfloat16)
         .value("float32", Number::float32)
         .value("float64", Number::float64)
         .value("complex64", Number::complex64)
@@ -132,6 +183,8 @@ void bind_kernels(nb::module_& module) {
         .def_ro("columns", &Kernel::columns)
         .def_ro("b_group", &Kernel::b_group)
         .def_ro("depth_step", &Kernel::depth_step)
+        .def_ro("row_step", &Kernel::row_step)
+        .def_ro("most_group", &Kernel::most_group)
         .def_ro("unsigned_a", &Kernel::unsigned_a);
     module.def("kernel_sets", [] {
         nb::dict sets;
@@ -143,6 +196,7 @@ void bind_kernels(nb::module_& module) {
         }
         return sets;
     });
+    module.def("use_row_kernels", use_row_kernels);
     module.def("size_of", size_of);
     module.def("elements_in", elements_in);
 }
@@ -175,19 +229,7 @@ void bind_matrix(nb::module_& module) {
              "scale"_a.none(), "zero"_a.none(), "global_scale"_a.none(), "group_index"_a.none(), "offset"_a.none(),
              "group_axis"_a, "down"_a, "across"_a, "needs_float64"_a);
     nb::class_<ScaledMatrix>(module, "ScaledMatrix")
-        .def(nb::init<Matrix, std::optional<Scales>>(), "codes"_a, "scales"_a.none())
-        .def("decode", [](const ScaledMatrix& self, Pointer source, std::array<Pointer, part_count> scales,
-                          std::array<Index, 4> block, Number number, Pointer target) {
-            const ScaledMatrix matrix = self.at(pointer(source), scale_addresses(scales.data()));
-            const Index row = block[0], column = block[2], columns = block[3];
-            for_row_blocks(block[1], columns, [&](Index first, Index count) {
-                with_operand_type(number, [&](auto zero) {
-                    for (Index i = first; i < first + count; ++i) {
-                        read_values(matrix, row + i, column, columns, pointer<decltype(zero)>(target) + i * columns);
-                    }
-                });
-            });
-        });
+        .def(nb::init<Matrix, std::optional<Scales>>(), "codes"_a, "scales"_a.none());
 }
 
 void bind_epilogue(nb::module_& module) {
@@ -256,16 +298,16 @@ void bind_search(nb::module_& module) {
 void bind_nest(nb::module_& module) {
     module.attr("SUMS_BYTES") = sums_bytes;
     module.attr("GATHER_BYTES") = gather_bytes;
-    module.attr("SCALED_COLUMNS") = scaled_columns;
+    module.attr("MOST_TERMS_AT_ONCE") = most_terms;
     nb::class_<Operand>(module, "Operand")
         .def(nb::init<ScaledMatrix, int, bool, std::int64_t, Index, Index, Index, Index>(), nb::kw_only(), "matrix"_a,
              "position"_a, "flip"_a, "sum_factor"_a, "offset"_a, "slots"_a, "slot_bytes"_a, "panel_bytes"_a);
     nb::class_<Nest>(module, "Nest")
-        .def(nb::init<Kernel, Operand, Operand, Epilogue, Index, Access, bool, Number, Number, bool, std::int64_t,
-                      std::int64_t, Index, Index, Index, Index, bool, Index, Index>(),
-             nb::kw_only(), "kernel"_a, "a"_a, "b"_a, "epilogue"_a, "k"_a, "access"_a, "across"_a, "weights"_a, "sum"_a,
+        .def(nb::init<Kernel, Operand, Operand, Epilogue, Index, Index, Index, int, Access, bool, Number, Number, bool, std::int64_t,
+                      std::int64_t, Index, Index, Index, Index, bool, Index, Index, bool>(),
+             nb::kw_only(), "kernel"_a, "a"_a, "b"_a, "epilogue"_a, "k"_a, "depth"_a, "group"_a, "sign"_a, "access"_a, "across"_a, "weights"_a, "sum"_a,
              "widens"_a, "scale"_a, "constant"_a, "block_rows"_a, "strip_columns"_a, "depth_block"_a, "task_columns"_a,
-             "keeps_b"_a, "tasks_per_thread"_a, "pieces_per_round"_a);
+             "keeps_b"_a, "tasks_per_thread"_a, "pieces_per_round"_a, "mirrors"_a);
     nb::class_<NestStep, Step>(module, "NestStep")
         .def(
             "__init__",
@@ -284,13 +326,15 @@ void bind_nest(nb::module_& module) {
 }  // namespace
 
 void bind_cpu(nb::module_& module) {
-    module.def("limit_threads", [](int count) { most_threads = count; });
+    module.def("limit_threads", [](int count, bool is_chosen) { most_threads = count, is_count_chosen = is_chosen; });
+    module.def("borrow_threads", borrow_threads);
     bind_enums(module);
     bind_kernels(module);
     bind_matrix(module);
     bind_epilogue(module);
     bind_search(module);
     bind_nest(module);
+    bind_passes(module);
 }
 
 }  // namespace anygemm

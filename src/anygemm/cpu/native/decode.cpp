@@ -2,22 +2,13 @@
 #include <algorithm>
 #include <array>
 
+#include "dispatch.h"
 #include "matrix.h"
 
 namespace anygemm {
 namespace {
 
-using std::uint16_t, std::uint32_t;
-
 constexpr Index chunk = 512;
-
-float from_float16(uint16_t code) {
-    const uint32_t magnitude = uint32_t(code & 0x7FFF) << 13, exponent = code & 0x7C00, rebias = (127 - 15) << 23;
-    const uint32_t normal = magnitude + choose(exponent == 0x7C00, 2 * rebias, rebias);
-    const float subnormal = bit_cast<float>(magnitude + rebias + (1 << 23)) - 0x1p-14f;
-    return bit_cast<float>(choose(exponent == 0, bit_cast<uint32_t>(subnormal), normal) | uint32_t(code & 0x8000)
-                                                                                              << 16);
-}
 
 template <class Code, class T, class Decode>
 void read_slots(const Byte* first, Index stride, Index count, T* __restrict values, const Decode& decode) {
@@ -35,6 +26,8 @@ void read_slots(const Byte* first, Index stride, Index count, T* __restrict valu
 
 template <class Code, class T>
 void read_slots(const Byte* first, Index stride, Index count, T* values) {
+    constexpr bool same_bits = std::is_same_v<Code, T> || (sizeof(T) == 1 && sizeof(Code) == 1);
+    if (same_bits && stride == sizeof(T) && count >= least_vector_row) return void(std::memcpy(values, first, count * sizeof(T)));
     read_slots<Code>(first, stride, count, values, [](Code code) { return code; });
 }
 
@@ -118,6 +111,10 @@ void read_row(const Matrix& matrix, Index row, Index column, Index count, T* val
     }
     const Index stride = matrix.column_stride;
     const Byte* const first = matrix.data + row * matrix.row_stride + column * stride;
+    if constexpr (std::is_same_v<T, float>) {
+        if (stride == 2 && count >= least_vector_row && matrix.coding == Coding::float16) return row_kernels().read_float16(first, count, values);
+        if (stride == 2 && count >= least_vector_row && matrix.coding == Coding::bfloat16) return row_kernels().read_bfloat16(first, count, values);
+    }
     switch (matrix.coding) {
         case Coding::table: return look_up(matrix, first, stride, count, values);
         case Coding::int8: return read_slots<std::int8_t>(first, stride, count, values);
@@ -165,6 +162,17 @@ template void read_row(const Matrix&, Index, Index, Index, float*);
 template void read_row(const Matrix&, Index, Index, Index, double*);
 template void read_row(const Matrix&, Index, Index, Index, std::complex<float>*);
 template void read_row(const Matrix&, Index, Index, Index, std::complex<double>*);
+
+void read_row(const Matrix& matrix, Index row, Index column, Index count, Bfloat16* values) {
+    if (matrix.coding == Coding::bfloat16) {
+        return read_slots<Bfloat16>(matrix.data + row * matrix.row_stride + column * matrix.column_stride, matrix.column_stride, count, values);
+    }
+    float wide[chunk];
+    for (Index done = 0; done < count; done += chunk) {
+        read_row(matrix, row, column + done, std::min(chunk, count - done), wide);
+        row_kernels().write_bfloat16(wide, std::min(chunk, count - done), reinterpret_cast<Byte*>(values + done));
+    }
+}
 
 void read_bits(const Matrix& matrix, Index row, Index column, Index count, Byte* bytes) {
     const Index byte_count = divide_up(count, 8);

@@ -3,12 +3,11 @@
 #include <cmath>
 #include <limits>
 
+#include "dispatch.h"
 #include "matrix.h"
 
 namespace anygemm {
 namespace {
-
-using std::uint16_t, std::uint32_t;
 
 // The neighbour whose last bit is set, after which a second, coarser rounding is still correct.
 template <class T>
@@ -31,45 +30,6 @@ float to_odd_float(T value) {
         const float nearest = float(wide);
         return bit_cast<float>((bit_cast<uint32_t>(nearest) - (std::abs(nearest) > std::abs(wide))) |
                                (nearest != wide));
-    }
-}
-
-template <int Dropped>
-uint32_t round_mantissa(float value) {
-    const uint32_t bits = bit_cast<uint32_t>(value);
-    const uint32_t rounded = bits + (bits >> Dropped & 1) + (1u << (Dropped - 1)) - 1;
-    return choose(value != value, 0x7FFFFFFF, rounded) >> Dropped;
-}
-
-uint16_t to_float16(float value) {
-    const uint32_t bits = bit_cast<uint32_t>(value);
-    const std::int32_t magnitude = bits & 0x7FFFFFFF;
-    const uint32_t normal = (uint32_t(magnitude) - ((127 - 15) << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
-    // The last bit of a float32 near one half is worth the smallest float16, so the addition rounds.
-    const uint32_t subnormal = bit_cast<uint32_t>(bit_cast<float>(magnitude) + 0.5f) - bit_cast<uint32_t>(0.5f);
-    const uint32_t finite = choose(magnitude < (127 - 14) << 23, subnormal, normal);
-    const uint32_t code = choose(magnitude < (127 + 16) << 23, finite, choose(magnitude > 0x7F800000, 0x7E00, 0x7C00));
-    return uint16_t(code | (bits >> 16 & 0x8000));
-}
-
-template <class Integer, class T>
-Integer saturate(T value) {
-    constexpr Integer lowest = std::numeric_limits<Integer>::min(), largest = std::numeric_limits<Integer>::max();
-    if constexpr (std::is_integral_v<T>) {
-        constexpr T low = std::is_unsigned_v<T> ? 0 : T(std::max<std::int64_t>(lowest, std::numeric_limits<T>::min()));
-        constexpr T high = T(std::min<std::uint64_t>(largest, std::numeric_limits<T>::max()));
-        return Integer(std::clamp(value, low, high));
-    } else if constexpr (sizeof(Integer) <= 2 && std::is_same_v<T, float>) {
-        // Adding 1.5 * 2^23 rounds, and leaves the integer in the low bits. Larger sums keep their order as int32.
-        constexpr std::int32_t zero = 0x4B400000;
-        const std::int32_t shifted = choose(value != value, zero, bit_cast<uint32_t>(value + 0x1.8p23f));
-        return Integer(std::clamp(shifted, zero + lowest, zero + largest) - zero);
-    } else {
-        const double whole = std::rint(double(value));
-        return whole != whole             ? 0
-               : whole <= double(lowest)  ? lowest
-               : whole >= double(largest) ? largest
-                                          : Integer(whole);
     }
 }
 
@@ -134,6 +94,14 @@ void write_row(const Matrix& matrix, Index row, Index column, Index count, const
         write_slots(matrix.data + row * matrix.row_stride + column * matrix.column_stride, matrix.column_stride, count,
                     values, encode);
     };
+    if constexpr (std::is_same_v<T, float>) {
+        if (matrix.packing == Packing::none && matrix.column_stride == matrix.slot_bytes && count >= least_vector_row) {
+            Byte* const first = matrix.data + row * matrix.row_stride + column * matrix.column_stride;
+            if (matrix.coding == Coding::float16) return row_kernels().write_float16(values, count, first);
+            if (matrix.coding == Coding::bfloat16) return row_kernels().write_bfloat16(values, count, first);
+            if (matrix.coding == Coding::float32) return void(std::memcpy(first, values, count * sizeof(T)));
+        }
+    }
     if (matrix.coding == Coding::complex64)
         return write([](T value) { return static_cast<std::complex<float>>(value); });
     if (matrix.coding == Coding::complex128)

@@ -121,7 +121,34 @@ void apply_as(const Epilogue& epilogue, const Sums& sums, Coding own_coding) {
 #endif
 }
 
+template <class Word>
+void mirror(const Epilogue& epilogue, const Sums& sums) {
+    const Word* const values = static_cast<const Word*>(sums.values);
+    for (Index i = 0; i < sums.rows; ++i) {
+        const Index skipped = std::max<Index>(sums.row + i - sums.column, 0);
+        epilogue.apply({values + i * sums.stride + skipped, sums.number, 0, sums.row + i, 1, sums.column + skipped, sums.columns - skipped});
+    }
+    constexpr Index together = 16;
+    Word turned[together][chunk];
+    for (Index top = 0; top < sums.rows; top += chunk) {
+        for (Index left = 0; left < sums.columns; left += together) {
+            const Index rows = std::min(chunk, sums.rows - top), columns = std::min(together, sums.columns - left);
+            for (Index i = 0; i < rows; ++i) {
+                for (Index j = 0; j < columns; ++j) turned[j][i] = values[(top + i) * sums.stride + left + j];
+            }
+            for (Index j = 0; j < columns; ++j) {
+                const Index row = sums.column + left + j, column = sums.row + top;
+                if (row > column) epilogue.apply({turned[j], sums.number, 0, row, 1, column, std::min(rows, row - column)});
+            }
+        }
+    }
+}
+
 }  // namespace
+
+void Epilogue::apply_mirrored(const Sums& sums) const {
+    size_of(sums.number) == 4 ? mirror<std::uint32_t>(*this, sums) : mirror<std::uint64_t>(*this, sums);
+}
 
 void Epilogue::apply(const Sums& sums) const {
     using std::complex;

@@ -40,6 +40,8 @@ struct Epilogue {
     }
 
     void apply(const Sums& sums) const;
+    // For symmetric sums, in a result that is not packed: those on and above the diagonal, and their mirror images.
+    void apply_mirrored(const Sums& sums) const;
 };
 
 }  // namespace anygemm

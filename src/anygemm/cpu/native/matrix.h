@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "kernel.h"
+#include "kernels/scalars.h"
 
 namespace anygemm {
 
@@ -63,9 +64,15 @@ struct Matrix {
     }
 };
 
+constexpr Index least_vector_row = 16;  // A shorter row does not repay a call.
+
 // Converts `count` elements of a row to T: a byte (modulo 256), int16, uint64 (modulo 2^64), a float or a complex.
 template <class T>
 void read_row(const Matrix& matrix, Index row, Index column, Index count, T* values);
+
+// The same for the bits of a bfloat16, from a format whose values it holds.
+enum class Bfloat16 : std::uint16_t {};
+void read_row(const Matrix& matrix, Index row, Index column, Index count, Bfloat16* values);
 
 // Copies `count` bits of a row, from a column that is a multiple of 8, lowest first. Spare bits become zero.
 void read_bits(const Matrix& matrix, Index row, Index column, Index count, Byte* bytes);
@@ -76,20 +83,6 @@ void read_eight_bit_rows(const Matrix& matrix, Index row, Index column, Index co
 // The contract's one conversion. In a packed row, `column` is a multiple of 8.
 template <class T>
 void write_row(const Matrix& matrix, Index row, Index column, Index count, const T* values);
-
-template <class To, class From>
-To bit_cast(From from) {
-    static_assert(sizeof(To) == sizeof(From));
-    To to;
-    std::memcpy(&to, &from, sizeof to);
-    return to;
-}
-
-// A choice that compilers vectorise even where one side holds a floating-point operation.
-inline std::uint32_t choose(bool condition, std::uint32_t yes, std::uint32_t no) {
-    const std::uint32_t mask = -std::uint32_t(condition);
-    return (yes & mask) | (no & ~mask);
-}
 
 template <class T>
 constexpr bool is_complex = std::is_same_v<T, std::complex<float>> || std::is_same_v<T, std::complex<double>>;
@@ -102,7 +95,8 @@ constexpr Index size_of(Number number) {
         case Number::bits:
         case Number::nibbles:
         case Number::byte: return 1;
-        case Number::int16: return 2;
+        case Number::int16:
+        case Number::bfloat16: return 2;
         case Number::int32:
         case Number::float32: return 4;
         case Number::complex128: return 16;
@@ -118,6 +112,7 @@ template <class Visitor>
 void with_operand_type(Number number, const Visitor& visit) {
     switch (number) {
         case Number::int16: return visit(std::int16_t{});
+        case Number::bfloat16: return visit(Bfloat16{});
         case Number::uint64: return visit(std::uint64_t{});
         case Number::float32: return visit(float{});
         case Number::float64: return visit(double{});

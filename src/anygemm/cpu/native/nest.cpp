@@ -4,6 +4,7 @@
 #include "nest.h"
 
 #include <algorithm>
+#include <memory>
 
 #include "pack.h"
 
@@ -11,6 +12,15 @@ namespace anygemm {
 namespace {
 
 constexpr Index column_step = 64;  // A multiple of every tile's width, and whole bytes of a packed result.
+
+// Too large for some systems' stacks. Only the pages that a thread touches take memory.
+Byte* own_sums() {
+    struct alignas(64) Room {
+        Byte bytes[sums_bytes];
+    };
+    thread_local const std::unique_ptr<Room> room(new Room);
+    return room->bytes;
+}
 
 struct Lines {
     std::int64_t offset, first, count;
@@ -30,6 +40,7 @@ struct Side {
     const Arguments& call;
     Lines (*lines_of)(const Piece&);
     void (*arrange)(Byte*, Index);
+    std::optional<ByteGroups> groups;
 
     Byte* panels(Index piece) const {
         return call.workspace + operand.offset + piece % operand.slots * operand.slot_bytes;
@@ -42,6 +53,8 @@ struct Side {
     std::int64_t* line_sums(Index piece) const {
         return operand.sum_factor ? reinterpret_cast<std::int64_t*>(panels(piece) + operand.panel_bytes) : nullptr;
     }
+
+    Byte* terms(Index piece, Index line) const { return panels(piece) + operand.panel_bytes + line * groups->line_bytes(); }
 
     // How many tasks the largest of these pieces needs.
     Index pack_tasks(const Piece* pieces, Index first, Index end) const {
@@ -67,6 +80,7 @@ struct Side {
         Byte* const to = panels(piece) + first / shape.width * shape.bytes();
         std::int64_t* const sums = operand.sum_factor ? line_sums(piece) + first : nullptr;
         pack(shape, {matrix(pieces[piece]), k, lines.first + first, count, operand.flip, to, sums});
+        if (groups) groups->write(matrix(pieces[piece]), lines.first + first, count, to, shape.depth, terms(piece, first));
         if (arrange) arrange(to, divide_up(count, shape.width) * shape.bytes());
     }
 };
@@ -87,11 +101,11 @@ public:
           pieces_(pieces),
           call_(call),
           filled_(divide_up(nest.k, elements_in(kernel_.number))),
-          depth_(round_up(filled_, kernel_.depth_step)),
+          depth_(nest.depth),
           size_(size_of(kernel_.number)),
           sum_size_(nest.widens ? 4 : size_of(nest.sum)),
-          a_{nest.a, {kernel_.number, kernel_.rows, kernel_.a_group, depth_}, call.a, call, rows_of, kernel_.arrange_a},
-          b_{nest.b, {kernel_.number, kernel_.columns, kernel_.b_group, depth_}, call.b, call, columns_of, nullptr} {}
+          a_{nest.a, {kernel_.number, kernel_.rows, kernel_.a_group, depth_}, call.a, call, rows_of, kernel_.arrange_a, byte_groups(nest)},
+          b_{nest.b, {kernel_.number, kernel_.columns, kernel_.b_group, depth_}, call.b, call, columns_of, nullptr, {}} {}
 
     bool pack_round(Index first, Index end, Team& team) const {
         if (nest_.k == 0) return true;
@@ -114,9 +128,9 @@ public:
         const Index wanted = team.size() == 1 ? 1 : divide_up(team.size() * nest_.tasks_per_thread, end - first);
         // Blocks are of even height, and shorter than the cache allows where there are too few columns to share out.
         Index blocks = divide_up(rows, nest_.block_rows);
-        if (nest_.access == Access::packed)
+        if (nest_.access == Access::packed || kernel_.row_step > 1)
             blocks = std::max(blocks, divide_up(wanted, divide_up(columns, column_step)));
-        const Index height = round_up(divide_up(rows, blocks), kernel_.rows);
+        const Index height = round_up(divide_up(rows, blocks), row_step());
         blocks = divide_up(rows, height);
         const Index span =
             std::min(nest_.task_columns, round_up(divide_up(columns, divide_up(wanted, blocks)), column_step));
@@ -129,11 +143,19 @@ public:
     }
 
 private:
+    Index row_step() const { return std::max(kernel_.rows, kernel_.row_step); }
+
+    static std::optional<ByteGroups> byte_groups(const Nest& nest) {
+        const Kernel& kernel = nest.kernel;
+        const bool has_terms = nest.group && kernel.number == Number::byte && (kernel.most_group || nest.a.matrix.scales);
+        return has_terms ? std::optional(ByteGroups(kernel, nest.k, nest.group, nest.sign)) : std::nullopt;
+    }
+
     void run_task(Index index, Index row, Index height, Index column, Index span) const {
         const Piece& piece = pieces_[index];
-        const Index rows = std::min<Index>(height, piece.rows - row),
-                    end = std::min<Index>(column + span, piece.columns);
-        if (rows <= 0) return;
+        const Index most_rows = std::min<Index>(height, piece.rows - row), end = std::min<Index>(column + span, piece.columns);
+        if (most_rows <= 0) return;
+        const bool mirrors = nest_.mirrors && !call_.search && call_.a + piece.a == call_.b + piece.b;
         Epilogue epilogue = nest_.epilogue.at(call_.out + piece.out, call_.c + piece.c, call_.bias + piece.bias,
                                               call_.alpha, call_.beta);
         epilogue.search = call_.search;
@@ -141,11 +163,14 @@ private:
             if (auto& scales = epilogue.scales[position]) scales = scales->at(call_.scales_of(piece, position));
         }
 
-        alignas(64) Byte sums[sums_bytes];
+        Byte* const sums = own_sums();
         if (kernel_.enter) kernel_.enter();
         for (; column < end; column += nest_.strip_columns) {
             const Index columns = std::min(nest_.strip_columns, end - column), stride = round_up(columns, column_step);
-            const Index kernel_bytes = round_up(rows, kernel_.rows) * stride * sum_size_;
+            const Index above = piece.column + column + columns - (piece.row + row);  // The rows that reach the triangle.
+            const Index rows = mirrors ? std::min(most_rows, above) : most_rows;
+            if (rows <= 0) continue;
+            const Index kernel_bytes = round_up(rows, row_step()) * stride * sum_size_;
             const Strip strip{index,   row,    rows, column,
                               columns, stride, sums, reinterpret_cast<std::int64_t*>(sums + kernel_bytes)};
             if (nest_.widens) std::fill_n(strip.totals, rows * stride, 0);
@@ -162,7 +187,8 @@ private:
             else if (nest_.sum == Number::int32 && nest_.k)
                 correct(strip, reinterpret_cast<std::uint32_t*>(sums));
             const void* const values = nest_.widens ? static_cast<void*>(strip.totals) : sums;
-            epilogue.apply({values, nest_.sum, stride, piece.row + row, rows, piece.column + column, columns});
+            const Sums finished{values, nest_.sum, stride, piece.row + row, rows, piece.column + column, columns};
+            mirrors ? epilogue.apply_mirrored(finished) : epilogue.apply(finished);
         }
         if (kernel_.leave) kernel_.leave();
     }
@@ -199,7 +225,7 @@ private:
         Block block{};
         block.sums = strip.sums, block.sums_stride = strip.stride;
         block.rows = strip.rows, block.columns = strip.columns;
-        block.a_stride = depth_ * size_;
+        block.a_stride = depth_ * size_, block.values = b.floats, block.sign = nest_.sign;
         for (Index k = 0; k < filled_; k += nest_.depth_block) {
             block.depth = std::min(nest_.depth_block, filled_ - k);
             block.accumulate = k > 0 && !nest_.widens;
@@ -211,36 +237,10 @@ private:
                 block.b_stride = nest_.across ? b.column_stride : b.row_stride;
                 block.b = b.data + (nest_.across ? element : column) * block.b_stride +
                           (nest_.across ? column : element) * b.bits / 8;
-                nest_.access == Access::scaled ? multiply_scaled(block, *b.scales, column, k) : kernel_.multiply(block);
+                if (a_.groups) a_.groups->point(block, a_.terms(strip.piece, strip.row), k, bool(nest_.a.matrix.scales));
+                nest_.access == Access::scaled ? multiply_groups(kernel_, block, b.scales, nest_.group, column, k) : kernel_.multiply(block);
             }
             if (nest_.widens) widen(strip, 0, strip.columns);
-        }
-    }
-
-    // `k` starts a group, unless one group covers all of K.
-    void multiply_scaled(Block block, const Scales& from, Index column, Index k) const {
-        float scales[gather_bytes / 2 / sizeof(float)], zeros[std::size(scales)], global_scale = 1;
-        const Index columns = block.columns, first_group = k / from.across.size;
-        const Index groups = divide_up(block.depth, from.across.size);
-        block.scales = scales, block.zeros = zeros, block.scales_stride = groups;
-        block.group = std::min(from.across.size, block.depth);
-        if (from.global_scale) read_row(*from.global_scale, 0, 0, 1, &global_scale);
-
-        const auto read = [&](const Matrix& numbers, Index line, float* to) {
-            if (from.down.size == 1 && numbers.row_stride == groups * numbers.column_stride)  // The lines are one run.
-                return read_row(numbers, line, first_group, block.columns * groups, to);
-            for (Index j = 0; j < block.columns; ++j)
-                read_row(numbers, (line + j) / from.down.size, first_group, groups, to + j * groups);
-        };
-        for (Index first = 0; first < columns; first += scaled_columns) {
-            block.columns = std::min(scaled_columns, columns - first);
-            read(*from.scale, column + first, scales);
-            if (from.zero) read(*from.zero, column + first, zeros);
-            if (from.global_scale) {
-                for (Index i = 0; i < block.columns * groups; ++i) scales[i] *= global_scale;
-            }
-            kernel_.multiply(block);
-            block.b += scaled_columns * block.b_stride, block.sums = static_cast<float*>(block.sums) + scaled_columns;
         }
     }
 

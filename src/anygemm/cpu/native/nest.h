@@ -2,13 +2,13 @@
 #pragma once
 
 #include "epilogue.h"
+#include "groups.h"
 #include "pool.h"
 
 namespace anygemm {
 
-// The bytes of sums, and of gathered weights, that each thread keeps on its stack.
-constexpr Index sums_bytes = 64 << 10, gather_bytes = 16 << 10;
-constexpr Index scaled_columns = 16;  // The lines of b whose scales are decoded together.
+// The bytes of sums that each thread owns, and of gathered weights on its stack.
+constexpr Index sums_bytes = 512 << 10, gather_bytes = 16 << 10;
 
 // A rectangle of one product of the batch, small enough for its operands to fit the workspace.
 struct Piece {
@@ -17,8 +17,8 @@ struct Piece {
     std::array<std::int64_t, part_count> scales[2];  // The same for the parts of each of the caller's operands.
 };
 
-// How the kernel gets at b: in packed panels, in place (its scales decoded, for a scaled kernel), or through a small
-// buffer of decoded lines.
+// How the kernel gets at b: in packed panels, in place (with its groups' terms decoded, if `scaled`), or through a
+// small buffer of decoded lines.
 enum class Access { packed, in_place, scaled, gathered };
 
 struct Operand {
@@ -26,7 +26,8 @@ struct Operand {
     int position;         // Which of the caller's operands it is: a transposed product exchanges them.
     bool flip;
     std::int64_t sum_factor;  // What each line's sum is multiplied by and added to the results; see `Nest::scale`.
-    // Piece i is packed into slot i % slots, unless the slot holds those lines already. Line sums follow the panels.
+    // Piece i is packed into slot i % slots, unless the slot holds those lines already. Line sums, or the terms
+    // of groups, follow the panels.
     Index offset, slots, slot_bytes, panel_bytes;
 };
 
@@ -48,6 +49,9 @@ struct Nest {
     Operand a, b;
     Epilogue epilogue;
     Index k;
+    Index depth;  // The numbers in a packed line, with its padding.
+    Index group;  // The elements that share their terms, for `Access::scaled`.
+    int sign;     // See `Block`.
     Access access;
     bool across;     // The kernel is an "axpy".
     Number weights;  // What gathered lines are decoded to.
@@ -61,6 +65,7 @@ struct Nest {
     bool keeps_b;  // A task's columns of b stay in the cache for the next task, so it is a that is prefetched.
     Index tasks_per_thread;
     Index pieces_per_round;
+    bool mirrors;  // If a and b turn out to be the same lines, only the upper triangle of sums is computed.
 
     // False if it was interrupted.
     bool run(const Piece* pieces, Index count, const Arguments& call, Team& team) const;

@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
 
@@ -7,6 +8,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
+#include <utility>
 
 namespace anygemm {
 namespace {
@@ -155,11 +157,56 @@ private:
     std::condition_variable work_, done_;
 };
 
-// Never destroyed: workers may outlive static destructors. A forked child has none of them, so it starts afresh.
+// Two pools that take turns would each spin on the cores that the other is waiting for. So beside PyTorch, tasks run on
+// its threads. GNU's, Intel's and LLVM's runtimes all have these entry points.
+struct OpenMp {
+    void (*parallel)(void (*)(void*), void*, unsigned threads, unsigned flags);
+    int (*most_threads)();
+    int (*thread_number)();
+    int (*pause)(int kind);  // Null before OpenMP 5.
+
+    // The whole team always starts, since GNU's runtime ends the threads that a smaller one leaves out.
+    template <class Work>
+    void run(int threads, const Work& work) const {
+        auto each = [&] { work(thread_number()); };
+        parallel([](void* closure) { (*static_cast<decltype(each)*>(closure))(); }, &each, threads, 0);
+    }
+};
+
+// Never destroyed: workers may outlive static destructors.
 Pool* pool = new Pool;
-[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+std::atomic<const OpenMp*> lender{nullptr};
+bool is_forked = false;
+thread_local bool has_borrowed = false;
+
+// A child has no workers, and GNU's runtime would wait for its own for ever, unless they ended before the fork.
+void before_fork() {
+    constexpr int soft = 1;
+    if (const OpenMp* const openmp = lender; openmp && openmp->pause && std::exchange(has_borrowed, false)) openmp->pause(soft);
+}
+
+[[maybe_unused]] const int fork_handler = pthread_atfork(before_fork, nullptr, [] { pool = new Pool, lender = nullptr, is_forked = true; });
 
 }  // namespace
+
+bool borrow_threads(const char* library) {
+    void* const handle = is_forked ? nullptr : dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
+    if (!handle) return false;
+    OpenMp found;
+    const auto find = [&](auto& function, const char* name) {
+        return (function = reinterpret_cast<std::decay_t<decltype(function)>>(dlsym(handle, name))) != nullptr;
+    };
+    find(found.pause, "omp_pause_resource_all");
+    if (!find(found.parallel, "GOMP_parallel") || !find(found.most_threads, "omp_get_max_threads") || !find(found.thread_number, "omp_get_thread_num")) return false;
+    lender = new OpenMp(found);
+    return true;
+}
+
+Team::Team(int size, bool is_size_chosen, bool (*interrupted)(void*), void* context) : size_(size), interrupted_(interrupted), context_(context) {
+    const OpenMp* const openmp = size > 1 ? lender.load() : nullptr;
+    const int theirs = openmp ? openmp->most_threads() : 0;
+    if (theirs >= size || (theirs > 1 && !is_size_chosen)) borrowed_ = theirs, size_ = std::min(size, theirs);
+}
 
 bool Team::should_stop() {
     if (Clock::now() - last_asked_ < poll_interval) return false;
@@ -172,6 +219,15 @@ bool Team::run(Index count, void (*call)(const void*, Index), const void* closur
     Pool& workers = *pool;
     const int helpers = int(std::min<Index>(size_, count)) - 1;
     Job job(call, closure, count, helpers + 1);
+    if (const OpenMp* const openmp = helpers > 0 && borrowed_ ? lender.load() : nullptr) {
+        bool finished = true;
+        has_borrowed = true;
+        openmp->run(borrowed_, [&](int seat) {
+            if (seat == 0) finished = job.work(0, [this] { return should_stop(); });
+            else if (seat <= helpers) job.work(seat, [] { return false; });
+        });
+        return finished;
+    }
     const bool shared = helpers > 0 && workers.try_start(job, helpers);
     const bool finished = job.work(0, [this] { return should_stop(); });
     if (shared) workers.finish();

@@ -7,12 +7,15 @@
 
 namespace anygemm {
 
+// Work then runs on the threads of the OpenMP runtime that this loaded library uses. False if it uses none.
+bool borrow_threads(const char* library);
+
 // The threads that one call may use. It lives on the calling thread, which also works.
 class Team {
 public:
     // Between its tasks, the calling thread asks `interrupted(context)` every few hundredths of a second.
-    Team(int size, bool (*interrupted)(void*), void* context)
-        : size_(size), interrupted_(interrupted), context_(context) {}
+    // Unless the user chose the size, a team of borrowed threads is as large as their owner's.
+    Team(int size, bool is_size_chosen, bool (*interrupted)(void*), void* context);
 
     int size() const { return size_; }
 
@@ -28,7 +31,7 @@ private:
     bool run(Index count, void (*call)(const void*, Index), const void* closure);
     bool should_stop();
 
-    int size_;
+    int size_, borrowed_ = 0;
     bool (*interrupted_)(void*);
     void* context_;
     Clock::time_point last_asked_ = Clock::now();

@@ -18,6 +18,12 @@ void read_groups(const Matrix& index, Index first, Index count, Index blocks, st
 template <class Real, class Combine>
 void combine_runs(const Matrix& numbers, Index row, Index size, Index column, Index count, Real* __restrict values,
                   Combine combine) {
+    if (column + count <= size) {  // As for the scale of a row, which the epilogue meets once for every few sums.
+        Real only;
+        read_row(numbers, row, 0, 1, &only);
+        for (Index j = 0; j < count; ++j) values[j] = combine(values[j], only);
+        return;
+    }
     const Index first = column / size, blocks = (column + count - 1) / size - first + 1;
     Real each[chunk];
     read_row(numbers, row, first, blocks, each);
@@ -70,7 +76,7 @@ Scales Scales::transposed() const {
 
 template <class Real>
 void Scales::apply(Index row, Index column, Index count, Real* values) const {
-    std::uint64_t block_row = row / down.size, groups[chunk];
+    std::uint64_t block_row = down.size == 1 ? row : row / down.size, groups[chunk];
     if (group_axis == Axis::rows) read_groups(*group_index, row, 1, down.count, &block_row);
     for (Index done = 0; done < count; done += chunk) {
         const Index size = std::min(chunk, count - done);

@@ -1,67 +1,14 @@
 // AVX2, with FMA, F16C and POPCNT.
-#include <immintrin.h>
+#include "avx2.h"
 
 #include "bits.h"
-#include "scaled.h"
+#include "narrow.h"
+#include "panel.h"
+#include "rows.h"
+#include "small.h"
 
 namespace anygemm {
 namespace {
-
-using Words = Lanes<std::uint16_t, 32>::Vector;
-using Octets = Lanes<Byte, 32>::Vector;
-
-struct Avx2 {
-    using Floats = Lanes<float, 32>::Vector;
-    using Integers = Lanes<std::int32_t, 32>::Vector;
-
-    static __m128i eight_bytes(const Byte* codes) { return _mm_cvtsi64_si128(load<std::int64_t>(codes)); }
-    static Integers signed_words(const Byte* codes) { return Integers(_mm256_cvtepi8_epi16(load<__m128i>(codes))); }
-    static Integers unsigned_words(const Byte* codes) { return Integers(_mm256_cvtepu8_epi16(load<__m128i>(codes))); }
-    static Integers signed_lanes(const Byte* codes) { return Integers(_mm256_cvtepi8_epi32(eight_bytes(codes))); }
-    static Integers unsigned_lanes(const Byte* codes) { return Integers(_mm256_cvtepu8_epi32(eight_bytes(codes))); }
-    static Integers short_lanes(const Byte* codes) { return Integers(_mm256_cvtepu16_epi32(load<__m128i>(codes))); }
-
-    static Integers nibble_words(const Byte* codes) {
-        constexpr Words byte_of = {0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7};
-        const __m256i bytes = _mm256_shuffle_epi8(_mm256_set1_epi64x(load<std::int64_t>(codes)), __m256i(byte_of));
-        return Integers(_mm256_mullo_epi16(bytes, _mm256_set1_epi32(1 << 12 | 1 << 8 << 16)));
-    }
-    static Integers nibble_lanes(const Byte* codes) {
-        const __m256i shifts = _mm256_setr_epi32(28, 24, 20, 16, 12, 8, 4, 0);
-        return Integers(_mm256_sllv_epi32(_mm256_set1_epi32(load<std::int32_t>(codes)), shifts));
-    }
-
-    static Pair<Floats> widen(Words halves) {
-        return {Floats(_mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(halves)))),
-                Floats(_mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(halves), 1)))};
-    }
-    static Pair<Floats> float16(const Byte* codes) {
-        return {Floats(_mm256_cvtph_ps(load<__m128i>(codes))), Floats(_mm256_cvtph_ps(load<__m128i>(codes + 16)))};
-    }
-    static Pair<Floats> e5m2(const Byte* codes) { return widen(Words(unsigned_words(codes)) << 8); }
-    static Pair<Floats> e4m3(const Byte* codes) {
-        const Pair<Floats> small = widen(e4m3_as_float16(Words(signed_words(codes))));
-        return {small.low * 256.0f, small.high * 256.0f};
-    }
-    static Floats e2m1(Integers top) {
-        const __m256 magnitudes = _mm256_setr_ps(0, 0.5f, 1, 1.5f, 2, 3, 4, 6);
-        return Floats(Integers(_mm256_permutevar8x32_ps(magnitudes, __m256i(top >> 28))) | (top & INT32_MIN));
-    }
-
-    static Floats fma(Floats sum, Floats a, Floats b) {
-        return Floats(_mm256_fmadd_ps(__m256(a), __m256(b), __m256(sum)));
-    }
-    static Integers add_pairs(Integers sum, Integers a, Integers b) {
-        return Integers(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(a), __m256i(b))));
-    }
-    static Integers add_scaled(Integers sum, std::int16_t a, Integers b) {
-        return add_pairs(sum, splat<Integers>(std::int32_t(std::uint16_t(a))), b);
-    }
-    template <class Vector>
-    static auto total(Vector v) {
-        return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
-    }
-};
 
 struct Float32 : Lanes<float, 32> {
     static Vector add(Vector sum, Vector a, Vector b) { return Avx2::fma(sum, a, b); }
@@ -78,19 +25,6 @@ struct Int16 : Lanes<std::int32_t, 32, 2> {
     static Vector add(Vector sum, Vector a, Vector b) { return Avx2::add_pairs(sum, a, b); }
 };
 
-// Reorders lines of floats to suit a decoder, a small matrix at a time.
-template <int Rows, int Columns>
-void transpose_each(Byte* lines, Index bytes) {
-    float values[Rows][Columns], turned[Columns][Rows];
-    for (Byte* step = lines; step < lines + bytes; step += sizeof values) {
-        std::memcpy(values, step, sizeof values);
-        for (int i = 0; i < Rows; ++i) {
-            for (int j = 0; j < Columns; ++j) turned[j][i] = values[i][j];
-        }
-        std::memcpy(step, turned, sizeof turned);
-    }
-}
-
 // With one row, decoding e4m3 is most of the work, so this product does a third less of it than `E4m3Product`. It takes
 // the even and the odd codes where they lie, multiplies by 256 once for each sum, and only notes that NaN has passed.
 struct LeanE4m3Product {
@@ -101,7 +35,7 @@ struct LeanE4m3Product {
 
     __m256i largest = _mm256_setzero_si256();  // Of the codes with their signs set, so 0xFF after a NaN.
 
-    static void arrange(Byte* lines, Index bytes) { transpose_each<16, 2>(lines, bytes); }
+    static void arrange(Byte* lines, Index bytes) { transpose_each<float, 16, 2>(lines, bytes); }
     Pair<Pair<Vector>> along(const Byte* codes) {
         const __m256i bytes = load<__m256i>(codes);
         largest = _mm256_max_epu8(largest, __m256i(Octets(bytes) | 0x80));
@@ -144,23 +78,36 @@ struct NibbleTableProduct {
         return {widen(_mm256_unpacklo_epi8(low, high)), widen(_mm256_unpackhi_epi8(low, high))};
     }
     // Those steps leave each 16 values transposed as a square.
-    static void arrange(Byte* lines, Index bytes) { transpose_each<4, 4>(lines, bytes); }
+    static void arrange(Byte* lines, Index bytes) { transpose_each<float, 4, 4>(lines, bytes); }
     static Vector dot(Vector sum, const Byte* a, Pair<Pair<Vector>> b) { return LeanE4m3Product::dot(sum, a, b); }
-    static Vector scale(Vector sum, Input a, Vector b) { return Avx2::fma(sum, splat<Vector>(a), b); }
     static Sum total(Vector sum, const Byte*, Index) { return Avx2::total(sum); }
 };
 
-constexpr float int4_values[] = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
-constexpr float uint4_values[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 constexpr float e2m1_values[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
 
 template <>
 struct Dots<Avx2> {
-    using Int4 = NibbleTableProduct<int4_values>;
-    using Uint4 = NibbleTableProduct<uint4_values>;
     using E2m1 = NibbleTableProduct<e2m1_values>;
     using E4m3 = LeanE4m3Product;
 };
+
+// Eight sums of two products of a nibble and a byte fit int16, which saves a multiplication in each step.
+struct NibbleSteps : ByteSteps<Avx2, 4> {
+    static constexpr int most_group = 32;
+    static Vector start(std::int32_t) { return Vector{}; }
+    static Vector add(Vector sum, Vector a, Vector b) {
+        return Vector(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(b), __m256i(a))));
+    }
+    static Vector finish(Vector sum, std::int32_t start) {
+        return Avx2::add_pairs(splat<Vector>(start), sum, splat<Vector>(0x00010001));
+    }
+};
+
+template <int Bits>
+using Groups = GroupTiles<Avx2, std::conditional_t<Bits <= 4, NibbleSteps, ByteSteps<Avx2, Bits <= 7 ? 7 : 8>>, 4, 2>;
+
+template <int Bits>
+using Exact = PlainTiles<Avx2, ByteSteps<Avx2, Bits <= 7 ? 7 : 8>, 4, 2>;
 
 // Bits, by table. For the nibbles a0 and a1 of two rows, entry b of a 16-byte table holds count(a0 op b) in its low
 // half and count(a1 op b) in its high half. A vector holds one nibble of 32 columns, so one vpshufb does 256 pairs.
@@ -267,14 +214,18 @@ constexpr Kernel kernels[] = {
     tile_kernel<MultiplyThenAdd<std::uint64_t, 32>, 4, 2>("tile int64", "vpmuludq", Number::uint64),
     tile_kernel<Float32, 6, 2>("tile float32", "vfmadd231ps", Number::float32),
     tile_kernel<Float64, 6, 2>("tile float64", "vfmadd231pd", Number::float64),
-    scaled_kernel<E2m1Product<Avx2>>("dot scaled e2m1 short", "vfmadd231ps"),  // NVFP4 has groups of 16.
-    SCALED_KERNELS(Avx2, "vfmadd231ps"),
+    small_kernel<Avx2, Float32>("small float32", "vfmadd231ps", Number::float32),
+    small_kernel<Avx2, Float64>("small float64", "vfmadd231pd", Number::float64),
+    NARROW_FLOAT_KERNELS(Avx2, "vfmadd231ps"),
+    float_kernel<Avx2, Stepwise<Avx2, Dots<Avx2>::E2m1>>("dot scaled e2m1", "vfmadd231ps"),
+    NARROW_BYTE_KERNELS(Avx2, "vpmaddubsw"),
+    PANEL_KERNELS(Exact, Groups, "vpmaddubsw"),
     STREAM_KERNELS(Avx2, "vfmadd231ps", "vpmaddwd"),
     BIT_DOT_KERNELS(BitCounter, "vpshufb"),
 };
 
 }  // namespace
 
-const KernelSet avx2_kernels = {"avx2", kernels, sizeof kernels / sizeof *kernels};
+const KernelSet avx2_kernels = {"avx2", kernels, sizeof kernels / sizeof *kernels, &rows_of<Avx2>};
 
 }  // namespace anygemm

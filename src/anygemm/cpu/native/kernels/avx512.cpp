@@ -1,80 +1,11 @@
-// AVX-512 F, BW, DQ and VL, with VNNI and VPOPCNTDQ.
-#include <immintrin.h>
+// What AVX-512 gains with VPOPCNTDQ and VBMI, from Ice Lake and Zen 4 on.
+#include "avx512.h"
 
 #include "bits.h"
-#include "scaled.h"
+#include "narrow.h"
 
 namespace anygemm {
 namespace {
-
-using Words = Lanes<std::uint16_t, 64>::Vector;
-
-struct Avx512 {
-    using Floats = Lanes<float, 64>::Vector;
-    using Integers = Lanes<std::int32_t, 64>::Vector;
-
-    static Integers signed_words(const Byte* codes) { return Integers(_mm512_cvtepi8_epi16(load<__m256i>(codes))); }
-    static Integers unsigned_words(const Byte* codes) { return Integers(_mm512_cvtepu8_epi16(load<__m256i>(codes))); }
-    static Integers signed_lanes(const Byte* codes) { return Integers(_mm512_cvtepi8_epi32(load<__m128i>(codes))); }
-    static Integers unsigned_lanes(const Byte* codes) { return Integers(_mm512_cvtepu8_epi32(load<__m128i>(codes))); }
-    static Integers short_lanes(const Byte* codes) { return Integers(_mm512_cvtepu16_epi32(load<__m256i>(codes))); }
-
-    // Each byte has an int32 to itself, so two shifts put each of its nibbles at the top of a word.
-    static Integers nibble_words(const Byte* codes) {
-        const auto bytes = Lanes<std::uint32_t, 64>::Vector(unsigned_lanes(codes));
-        return Integers((bytes << 12 & 0xFFFF) | bytes << 24);
-    }
-    static Integers nibble_lanes(const Byte* codes) {
-        constexpr Integers byte_of = {0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7};
-        const __m512i bytes = _mm512_shuffle_epi8(_mm512_set1_epi64(load<std::int64_t>(codes)), __m512i(byte_of));
-        return Integers(_mm512_sllv_epi32(bytes, _mm512_set1_epi64(28 | 24LL << 32)));
-    }
-
-    static Pair<Floats> widen(Words halves) {
-        return {Floats(_mm512_cvtph_ps(_mm512_castsi512_si256(__m512i(halves)))),
-                Floats(_mm512_cvtph_ps(_mm512_extracti64x4_epi64(__m512i(halves), 1)))};
-    }
-    static Pair<Floats> float16(const Byte* codes) {
-        return {Floats(_mm512_cvtph_ps(load<__m256i>(codes))), Floats(_mm512_cvtph_ps(load<__m256i>(codes + 32)))};
-    }
-    static Pair<Floats> e5m2(const Byte* codes) { return widen(Words(unsigned_words(codes)) << 8); }
-    static Pair<Floats> e4m3(const Byte* codes) {
-        const Pair<Floats> small = widen(e4m3_as_float16(Words(signed_words(codes))));
-        return {small.low * 256.0f, small.high * 256.0f};
-    }
-    static Floats e2m1(Integers top) {
-        constexpr Floats values = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
-        return Floats(_mm512_permutexvar_ps(__m512i(top >> 28), __m512(values)));
-    }
-
-    static Floats fma(Floats sum, Floats a, Floats b) {
-        return Floats(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(sum)));
-    }
-    static Integers add_pairs(Integers sum, Integers a, Integers b) {
-        return Integers(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
-    }
-    static Integers add_scaled(Integers sum, std::int16_t a, Integers b) {
-        return add_pairs(sum, splat<Integers>(std::int32_t(std::uint16_t(a))), b);
-    }
-    static float total(Floats v) { return _mm512_reduce_add_ps(__m512(v)); }
-    static std::int32_t total(Integers v) { return _mm512_reduce_add_epi32(__m512i(v)); }
-};
-
-struct Float32 : Lanes<float, 64> {
-    static Vector add(Vector sum, Vector a, Vector b) { return Avx512::fma(sum, a, b); }
-};
-
-struct Float64 : Lanes<double, 64> {
-    static Vector add(Vector sum, Vector a, Vector b) {
-        return Vector(_mm512_fmadd_pd(__m512d(a), __m512d(b), __m512d(sum)));
-    }
-};
-
-struct UnsignedBySigned : Lanes<std::int32_t, 64, 4> {
-    static Vector add(Vector sum, Vector a, Vector b) {
-        return Vector(_mm512_dpbusd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
-    }
-};
 
 template <class Op>
 struct CountBits : Lanes<std::int32_t, 64, 4> {
@@ -88,15 +19,61 @@ struct BitCounter : Lanes<std::uint64_t, 64> {
     static std::uint64_t total(Vector v) { return _mm512_reduce_add_epi64(__m512i(v)); }
 };
 
+struct Vbmi : Avx512 {
+    static constexpr bool moves_bytes_freely = true;
+    static Integers permute_bytes(Integers v, Integers from) { return Integers(_mm512_permutexvar_epi8(__m512i(from), __m512i(v))); }
+    static Integers bytes_from_bits(Integers v, Integers from) { return Integers(_mm512_multishift_epi64_epi8(__m512i(from), __m512i(v))); }
+};
+
+// Looks up one byte of 64 values at a time. Values that bfloat16 holds need only their top two `Bytes`.
+template <int Bits, int Bytes>
+struct ByteTables : LaneDecoder<Vbmi, Bits> {
+    using Base = LaneCodes<Vbmi, Bits>;
+    static constexpr int vectors = 1 << (Bits - 6);
+
+    explicit ByteTables(const Block& block) {
+        for (int byte = 0; byte < Bytes; ++byte) {
+            for (int i = 0; i < 4 * vectors; ++i) {
+                const auto values = load<Vectors<Vbmi>::Unsigned>(block.values + 16 * i);
+                store(reinterpret_cast<Byte*>(tables[byte]) + 16 * i, Vbmi::low_bytes(Vbmi::Integers(values >> 8 * (3 - byte))));
+            }
+        }
+    }
+
+    INLINED Vbmi::Floats value(typename Base::Codes codes, int plane) const {
+        // Unpacking turns each square of 4 x 4 bytes, so they are turned beforehand.
+        constexpr auto turned = from_lanes<Vbmi::Integers>([](int lane) { return lane % 4 * 0x01010101 + 0x0C080400; });
+        const auto index = __m512i(Vbmi::shuffle_bytes(Base::bytes(codes, 0, 0), turned));
+        const auto look_up = [&](const __m512i* table) __attribute__((always_inline)) {
+            if constexpr (Bits == 6) return _mm512_permutexvar_epi8(index, table[0]);
+            const auto half = [&](int i) { return _mm512_permutex2var_epi8(table[i], index, table[i + 1]); };
+            return Bits == 7 ? half(0) : _mm512_mask_blend_epi8(_mm512_movepi8_mask(index), half(0), half(2));
+        };
+        const auto words = [&](int byte) __attribute__((always_inline)) {
+            const __m512i high = look_up(tables[byte]), low = look_up(tables[byte + 1]);
+            return plane < 2 ? _mm512_unpacklo_epi8(low, high) : _mm512_unpackhi_epi8(low, high);
+        };
+        const __m512i high = words(0), low = Bytes == 4 ? words(2) : _mm512_setzero_si512();
+        return Vbmi::Floats(plane % 2 ? _mm512_unpackhi_epi16(low, high) : _mm512_unpacklo_epi16(low, high));
+    }
+
+    __m512i tables[Bytes][vectors];  // The top byte first.
+};
+
 constexpr Kernel kernels[] = {
+    float_kernel<Vbmi, Table<Vbmi, 3>, true>("dot scaled whole3", "vfmadd231ps"),
+    float_kernel<Vbmi, Table<Vbmi, 3>, true>("dot scaled table3", "vfmadd231ps"),
+    float_kernel<Vbmi, ByteTables<6, 2>>("dot scaled short6", "vfmadd231ps"),
+    float_kernel<Vbmi, ByteTables<7, 2>>("dot scaled short7", "vfmadd231ps"),
+    float_kernel<Vbmi, ByteTables<8, 2>>("dot scaled short8", "vfmadd231ps"),
+    float_kernel<Vbmi, ByteTables<7, 4>>("dot scaled table7", "vfmadd231ps"),
+    float_kernel<Vbmi, ByteTables<8, 4>>("dot scaled table8", "vfmadd231ps"),
+    BYTE_KERNELS_OF(3, Vbmi, "vpdpbusd"),
+    BYTE_KERNELS_OF(5, Vbmi, "vpdpbusd"),
+    BYTE_KERNELS_OF(6, Vbmi, "vpdpbusd"),
+    BYTE_KERNELS_OF(7, Vbmi, "vpdpbusd"),
     tile_kernel<CountBits<Xor>, 8, 2>("tile xor", "vpopcntd", Number::bits),
     tile_kernel<CountBits<And>, 8, 2>("tile and", "vpopcntd", Number::bits),
-    tile_kernel<UnsignedBySigned, 6, 4>("tile int8", "vpdpbusd", Number::byte, true),
-    tile_kernel<MultiplyThenAdd<std::uint64_t, 64>, 8, 2>("tile int64", "vpmullq", Number::uint64),
-    tile_kernel<Float32, 12, 2>("tile float32", "vfmadd231ps", Number::float32),
-    tile_kernel<Float64, 12, 2>("tile float64", "vfmadd231pd", Number::float64),
-    SCALED_KERNELS(Avx512, "vfmadd231ps"),
-    STREAM_KERNELS(Avx512, "vfmadd231ps", "vpdpwssd"),
     BIT_DOT_KERNELS(BitCounter, "vpopcntq"),
 };
 

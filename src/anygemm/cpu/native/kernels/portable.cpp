@@ -1,5 +1,6 @@
 // Kernels for any processor. They also serve the products that the other instruction sets leave out.
 #include "bits.h"
+#include "scalars.h"
 
 namespace anygemm {
 namespace {
@@ -88,6 +89,23 @@ void plain_axpy(const Block& block) {
     }
 }
 
+template <class T>
+void plain_small(const Block& block) {
+    for (Index i = 0; i < block.rows; ++i) {
+        for (Index j = 0; j < block.columns; ++j) {
+            const Byte *const a = block.a + i * block.a_stride, *const b = block.b + j * sizeof(T);
+            T sum{};
+            for (Index k = 0; k < block.depth; ++k) sum = sum + load<T>(a + k * sizeof(T)) * load<T>(b + k * block.b_stride);
+            store(static_cast<Byte*>(block.sums) + (i * block.sums_stride + j) * sizeof(T), sum);
+        }
+    }
+}
+
+template <class T>
+constexpr Kernel plain_small_kernel(const char* name, Number number) {
+    return {name, "multiply, add", plain_small<T>, number, 1, 1, 1, 1, 1};
+}
+
 #define PLAIN_PAIR(name, number, Input, Weight, Sum, partials)                                    \
     stream_kernel("dot " name, "multiply, add", plain_dot<Input, Weight, Sum, partials>, number), \
         stream_kernel("axpy " name, "multiply, add", plain_axpy<Input, Weight, Sum>, number)
@@ -109,6 +127,11 @@ constexpr Kernel kernels[] = {
     tile_kernel<MultiplyThenAdd<double, 16>, 4, 2>("tile float64", "multiply, add", Number::float64),
     scalar_kernel<Complex<float>, Complex<float>, 4>("tile complex64", Number::complex64),
     scalar_kernel<Complex<double>, Complex<double>, 2>("tile complex128", Number::complex128),
+    plain_small_kernel<uint64_t>("small int64", Number::uint64),
+    plain_small_kernel<float>("small float32", Number::float32),
+    plain_small_kernel<double>("small float64", Number::float64),
+    plain_small_kernel<Complex<float>>("small complex64", Number::complex64),
+    plain_small_kernel<Complex<double>>("small complex128", Number::complex128),
     BIT_DOT_KERNELS(BitCounter, "popcount"),
     PLAIN_PAIR("int8 int8", Number::int16, int16_t, int8_t, int32_t, 1),
     PLAIN_PAIR("int8 uint8", Number::int16, int16_t, Byte, int32_t, 1),
@@ -119,8 +142,31 @@ constexpr Kernel kernels[] = {
     PLAIN_PAIR("complex128 complex128", Number::complex128, Complex<double>, Complex<double>, Complex<double>, 2),
 };
 
+constexpr RowKernels rows = {
+    [](const Byte* codes, Index count, float* values) {
+        for (Index i = 0; i < count; ++i) store(values + i, from_float16(load<uint16_t>(codes + 2 * i)));
+    },
+    [](const Byte* codes, Index count, float* values) {
+        for (Index i = 0; i < count; ++i) store(values + i, uint32_t(load<uint16_t>(codes + 2 * i)) << 16);
+    },
+    [](const float* values, Index count, Byte* codes) {
+        for (Index i = 0; i < count; ++i) store(codes + 2 * i, to_float16(values[i]));
+    },
+    [](const float* values, Index count, Byte* codes) {
+        for (Index i = 0; i < count; ++i) store(codes + 2 * i, uint16_t(round_mantissa<16>(values[i])));
+    },
+    [](const float* values, Index count, float divisor, Byte* codes) {
+        for (Index i = 0; i < count; ++i) codes[i] = Byte(saturate<int8_t>(values[i] / divisor));
+    },
+    [](const float* values, Index count) {
+        int32_t largest = 0;
+        for (Index i = 0; i < count; ++i) largest = std::max(largest, load<int32_t>(values + i) & INT32_MAX);
+        return bit_cast<float>(largest);
+    },
+};
+
 }  // namespace
 
-const KernelSet portable_kernels = {"portable", kernels, sizeof kernels / sizeof *kernels};
+const KernelSet portable_kernels = {"portable", kernels, sizeof kernels / sizeof *kernels, &rows};
 
 }  // namespace anygemm

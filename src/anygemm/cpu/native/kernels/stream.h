@@ -254,19 +254,16 @@ using E4m3Product = FloatProduct<Isa, Floating<Isa, 8, Isa::e4m3>>;
 template <class Isa>
 using E2m1Product = FloatProduct<Isa, Twice<Isa, 4, Decode<Isa>::e2m1>>;
 
-// The products that "dot" kernels use for the narrowest floats and integers. An instruction set may have faster ones.
+// The products that "dot" kernels use for the narrowest floats. An instruction set may have faster ones.
 template <class Isa>
 struct Dots {
-    using Int4 = MixedProduct<Isa, Nibbles<Isa, true>>;
-    using Uint4 = MixedProduct<Isa, Nibbles<Isa, false>>;
     using E2m1 = E2m1Product<Isa>;
     using E4m3 = E4m3Product<Isa>;
 };
 
 template <class Product>
-constexpr Kernel dot_kernel(const char* name, const char* instruction, Number number,
-                            void (*multiply)(const Block&) = multiply_dot<Product>) {
-    Kernel kernel = stream_kernel(name, instruction, multiply, number);
+constexpr Kernel dot_kernel(const char* name, const char* instruction, Number number) {
+    Kernel kernel = stream_kernel(name, instruction, multiply_dot<Product>, number);
     kernel.arrange_a = Product::arrange;
     return kernel;
 }
@@ -280,7 +277,7 @@ constexpr Kernel dot_kernel(const char* name, const char* instruction, Number nu
     dot_kernel<Dot>("dot float32 " format, fma, Number::float32), \
     stream_kernel("axpy float32 " format, fma, multiply_axpy<__VA_ARGS__>, Number::float32)
 
-// The rows of a kernel table for every format of weights that is decoded in registers.
+// The rows of a kernel table for every format of weights that has a decoder of its own.
 #define STREAM_KERNELS(Isa, fma, madd) \
     STREAM_PAIR("float32 float32", fma, float32, FloatProduct<Isa, Twice<Isa, 32, Decode<Isa>::float32>>), \
     STREAM_PAIR("float32 bfloat16", fma, float32, FloatProduct<Isa, Twice<Isa, 16, Decode<Isa>::bfloat16>>), \
@@ -290,8 +287,8 @@ constexpr Kernel dot_kernel(const char* name, const char* instruction, Number nu
     STREAM_PAIR("float32 uint8", fma, float32, MixedProduct<Isa, Bytes<Isa, false>>), \
     NARROW_PAIR("e4m3", fma, Dots<Isa>::E4m3, E4m3Product<Isa>), \
     NARROW_PAIR("e2m1", fma, Dots<Isa>::E2m1, E2m1Product<Isa>), \
-    NARROW_PAIR("int4", fma, Dots<Isa>::Int4, MixedProduct<Isa, Nibbles<Isa, true>>), \
-    NARROW_PAIR("uint4", fma, Dots<Isa>::Uint4, MixedProduct<Isa, Nibbles<Isa, false>>), \
+    stream_kernel("axpy float32 int4", fma, multiply_axpy<MixedProduct<Isa, Nibbles<Isa, true>>>, Number::float32), \
+    stream_kernel("axpy float32 uint4", fma, multiply_axpy<MixedProduct<Isa, Nibbles<Isa, false>>>, Number::float32), \
     STREAM_PAIR("int8 int8", madd, int16, IntegerProduct<Isa, Bytes<Isa, true>>), \
     STREAM_PAIR("int8 uint8", madd, int16, IntegerProduct<Isa, Bytes<Isa, false>>), \
     STREAM_PAIR("int8 int4", madd, int16, IntegerProduct<Isa, Nibbles<Isa, true>>), \

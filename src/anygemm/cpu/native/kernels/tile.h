@@ -5,7 +5,8 @@
 
 #include "../kernel.h"
 
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 32")
+#define INLINED __attribute__((always_inline)) inline
 
 namespace anygemm {
 namespace {
@@ -22,6 +23,8 @@ void store(void* address, T value) {
     std::memcpy(address, &value, sizeof value);
 }
 
+constexpr Index smaller(Index a, Index b) { return a < b ? a : b; }
+
 // Subtracting zero keeps -0, so it costs nothing.
 template <class Vector, class Lane>
 Vector splat(Lane value) {
@@ -29,13 +32,14 @@ Vector splat(Lane value) {
 }
 
 // A `Step` has a `Vector` of `Lane`s, each of which holds `group` numbers of one line, and `add(sum, a, b)`.
-template <class Step, int Rows, int Vectors>
+// With `InLines`, a is whole lines, `a_stride` apart, and not a panel.
+template <class Step, int Rows, int Vectors, bool InLines = false>
 void multiply_tile(const Block& block) {
     using Vector = typename Step::Vector;
     using Lane = typename Step::Lane;
     constexpr int lanes = sizeof(Vector) / sizeof(Lane);
     Lane* const tile = static_cast<Lane*>(block.sums);
-    const Index stride = block.sums_stride;
+    const Index stride = block.sums_stride, a_stride = InLines ? block.a_stride : sizeof(Lane);
 
     Vector sums[Rows][Vectors];
     UNROLLED for (int i = 0; i < Rows; ++i) {
@@ -48,13 +52,15 @@ void multiply_tile(const Block& block) {
     if (groups <= 0) __builtin_unreachable();  // A path around the loop would keep the sums in memory.
 #pragma GCC unroll 2
     for (Index group = 0; group < groups; ++group) {
+        if constexpr (!InLines && sizeof(Vector) == 64) __builtin_prefetch(block.upcoming + group * Vectors * 8, 0, 2);
         Vector columns[Vectors];
         UNROLLED for (int j = 0; j < Vectors; ++j) columns[j] = load<Vector>(b + j * sizeof(Vector));
         UNROLLED for (int i = 0; i < Rows; ++i) {
-            const Vector row = splat<Vector>(load<Lane>(a + i * sizeof(Lane)));
+            typedef Lane Row __attribute__((vector_size(sizeof(Vector))));
+            const auto row = Vector(splat<Row>(load<Lane>(a + i * a_stride)));
             UNROLLED for (int j = 0; j < Vectors; ++j) sums[i][j] = Step::add(sums[i][j], row, columns[j]);
         }
-        a += Rows * sizeof(Lane);
+        a += (InLines ? 1 : Rows) * sizeof(Lane);
         b += Vectors * sizeof(Vector);
     }
     UNROLLED for (int i = 0; i < Rows; ++i) {

@@ -1,0 +1,264 @@
+// Kernels for many rows that still read the weights where they lie. They unpack a panel of them into the first-level
+// cache, as [depth / 4 bytes][columns][4 bytes], and multiply every row by it.
+//
+// A `Tiles` class multiplies up to `rows` lines of a by one panel, whose scales are [groups][columns].
+#pragma once
+
+#include "codes.h"
+
+namespace anygemm {
+namespace {
+
+template <class Isa, int Count>
+INLINED void transpose(typename Isa::Integers (&vectors)[Count]) {
+    UNROLLED for (int round = 1; round < Count; round *= 2) {
+        Pair<typename Isa::Integers> zipped[Count / 2];
+        UNROLLED for (int i = 0; i < Count / 2; ++i) zipped[i] = Isa::zip(vectors[i], vectors[i + Count / 2]);
+        UNROLLED for (int i = 0; i < Count / 2; ++i) vectors[2 * i] = zipped[i].low, vectors[2 * i + 1] = zipped[i].high;
+    }
+}
+
+// A `Step` of tile.h, with signed bytes in a and unsigned codes in b. A group's sum ends up with its `start` added.
+template <class Isa, int Bits>
+struct ByteSteps : Lanes<std::int32_t, sizeof(typename Isa::Integers), 4> {
+    using Vector = typename Isa::Integers;
+    static constexpr int most_group = 128;  // Its sum stays under 2^24, which a float holds.
+    static Vector start(std::int32_t value) { return splat<Vector>(value); }
+    static Vector add(Vector sum, Vector a, Vector b) { return Isa::template add_bytes<Bits>(sum, b, a); }
+    static Vector finish(Vector sum, std::int32_t) { return sum; }
+};
+
+// The other way round, for packed tiles, in which a may be shifted into the unsigned range.
+template <class Isa>
+struct UnsignedBySigned : ByteSteps<Isa, 8> {
+    using Vector = typename Isa::Integers;
+    static Vector add(Vector sum, Vector a, Vector b) { return ByteSteps<Isa, 8>::add(sum, b, a); }
+};
+
+template <class InstructionSet, int Rows, int Columns>
+struct TileShape {
+    using Isa = InstructionSet;
+    static constexpr int rows = Rows, columns = Columns, row_step = 2, number_bytes = 1, most_group = 0;
+    static constexpr int depth_bytes = 512, step_bytes = 4;  // Of K, in a whole panel and in one instruction.
+    static constexpr bool signed_codes = false;
+    static void enter(const Block&) {}
+    static void leave() {}
+};
+
+template <class Isa, class Step, int Rows, int Vectors>
+struct PlainTiles : TileShape<Isa, Rows, Vectors * anygemm::Vectors<Isa>::lanes> {
+    static constexpr int number_bytes = 4 / Step::group;
+
+    template <int Height = Rows>
+    static void multiply(const Block& block) {
+        if constexpr (Height > 2) {
+            if (block.rows <= Height - 2) return multiply<Height - 2>(block);
+        }
+        multiply_tile<Step, Height, Vectors, true>(block);
+    }
+};
+
+// Adds one group's integer sums, for one vector of columns, to a line's floats. `at` and `a_at` find its terms.
+template <class Isa, bool Affine>
+INLINED auto add_group(typename Isa::Floats total, typename Isa::Integers whole, const Block& block, Index at, Index a_at) {
+    using Floats = typename Isa::Floats;
+    Floats sum = __builtin_convertvector(whole, Floats), scale = load<Floats>(block.scales + at);
+    if constexpr (Affine) {
+        const float a_sum = block.a_sums[a_at], own = block.a_scales ? block.a_scales[a_at] : 1;
+        if (block.zeros) sum = Isa::fma(sum, splat<Floats>(-a_sum), load<Floats>(block.zeros + at));
+        if (block.offsets) total = Isa::fma(total, splat<Floats>(a_sum * own), load<Floats>(block.offsets + at));
+        if (block.a_scales) scale *= own;
+    }
+    return Isa::fma(total, sum, scale);
+}
+
+// The integer sums of a group fill the registers, and the float sums stay in the cache.
+template <class Isa, class Step, int Rows, int Vectors>
+struct GroupTiles : TileShape<Isa, Rows, Vectors * anygemm::Vectors<Isa>::lanes> {
+    using Floats = typename Isa::Floats;
+    using Integers = typename Isa::Integers;
+    static constexpr int most_group = Step::most_group, lanes = anygemm::Vectors<Isa>::lanes;
+
+    template <int Height = Rows>
+    static void multiply(const Block& block) {
+        if constexpr (Height > 2) {
+            if (block.rows <= Height - 2) return multiply<Height - 2>(block);
+        }
+        is_affine(block) ? multiply_rows<Height, true>(block) : multiply_rows<Height, false>(block);
+    }
+
+    template <int Height, bool Affine>
+    static __attribute__((noinline)) void multiply_rows(const Block& given) {
+        const Block block = given;  // A copy, which no store can alias.
+        Floats totals[Height][Vectors];
+        float* const tile = static_cast<float*>(block.sums);
+        UNROLLED for (int i = 0; i < Height; ++i) {
+            UNROLLED for (int j = 0; j < Vectors; ++j) totals[i][j] =
+                block.accumulate ? load<Floats>(tile + i * block.sums_stride + j * lanes) : Floats{};
+        }
+        const Byte *a = block.a, *b = block.b;
+        for (Index group = 0; a < block.a + block.depth; ++group) {
+            asm("" : "+m"(totals));  // Or they would compete for the registers.
+            Integers sums[Height][Vectors];
+            const auto start = [&](int i) { return block.a_starts[i * block.a_groups_stride + group]; };
+            UNROLLED for (int i = 0; i < Height; ++i) {
+                UNROLLED for (int j = 0; j < Vectors; ++j) sums[i][j] = Step::start(start(i));
+            }
+            const Byte* const end = a + block.group;
+            do {
+                Integers columns[Vectors];
+                UNROLLED for (int j = 0; j < Vectors; ++j) columns[j] = load<Integers>(b + j * sizeof(Integers));
+                UNROLLED for (int i = 0; i < Height; ++i) {
+                    const auto row = splat<Integers>(load<std::int32_t>(a + i * block.a_stride));
+                    UNROLLED for (int j = 0; j < Vectors; ++j) sums[i][j] = Step::add(sums[i][j], row, columns[j]);
+                }
+                a += 4, b += sizeof columns;
+            } while (a != end);
+            UNROLLED for (int i = 0; i < Height; ++i) {
+                UNROLLED for (int j = 0; j < Vectors; ++j) totals[i][j] =
+                    add_group<Isa, Affine>(totals[i][j], Step::finish(sums[i][j], start(i)), block, (group * Vectors + j) * lanes, i * block.a_groups_stride + group);
+            }
+        }
+        UNROLLED for (int i = 0; i < Height; ++i) {
+            UNROLLED for (int j = 0; j < Vectors; ++j) store(tile + i * block.sums_stride + j * lanes, totals[i][j]);
+        }
+    }
+};
+
+// Fills `padded` bytes of depth from lines that have `count` codes left. Columns past the last repeat it.
+template <class Isa, int Bits, int Width, bool Signed>
+__attribute__((noinline)) void unpack_panel(const Byte* first, Index stride, Index lines, Index count, Index padded, int sign, Byte* panel) {
+    using Codes = LaneCodes<Isa, Bits>;
+    using Integers = typename Isa::Integers;
+    using Octets = typename Lanes<Byte, sizeof(Integers)>::Vector;
+    constexpr int lanes = Codes::lanes;
+    for (Index column = 0; column < Width; column += lanes) {
+        for (Index k = 0; k < padded; k += Codes::step) {
+            const auto line = [&](int i) { return first + smaller(column + i, lines - 1) * stride + k * Bits / 8; };
+            Integers words[lanes];
+            if (k + Codes::reach <= count) {
+                UNROLLED for (int i = 0; i < lanes; ++i) words[i] = Integers(Codes::read(line(i)));
+            } else {
+                UNROLLED for (int i = 0; i < lanes; ++i) words[i] = k < count ? Integers(Codes::read_first(line(i), int(smaller(count - k, Codes::step)))) : Integers{};
+            }
+            transpose<Isa>(words);
+            UNROLLED for (int i = 0; i < lanes; ++i) {
+                for (int plane = 0; plane < Codes::byte_planes; ++plane) {
+                    const auto bytes = Octets(Codes::bytes(typename Codes::Codes(words[i]), plane, sign));
+                    store(panel + (k + i * Codes::per_lane + 4 * plane) * Width + 4 * column, Signed ? bytes - Byte(sign) : bytes);
+                }
+            }
+        }
+    }
+}
+
+// From [lines][groups] to [groups][Width], in whole vectors of groups.
+template <class Isa, int Width>
+__attribute__((noinline)) const float* turn_groups(const float* from, Index stride, Index lines, Index groups, float* to) {
+    constexpr int lanes = Vectors<Isa>::lanes;
+    for (Index column = 0; column < Width; column += lanes) {
+        for (Index group = 0; group < groups; group += lanes) {
+            typename Isa::Integers words[lanes];
+            UNROLLED for (int i = 0; i < lanes; ++i) words[i] = load<typename Isa::Integers>(from + smaller(column + i, lines - 1) * stride + group);
+            transpose<Isa>(words);
+            UNROLLED for (int i = 0; i < lanes; ++i) store(to + (group + i) * Width + column, words[i]);
+        }
+    }
+    return to;
+}
+
+constexpr int least_panel_group = 16, panel_padding = 128;
+
+// Here K is counted in the bytes of a. Numbers of two bytes pass through as two codes of 8 bits.
+template <class Tiles, int Bits>
+void multiply_panels(const Block& block) {
+    using Isa = typename Tiles::Isa;
+    constexpr int width = Tiles::columns, most_depth = Tiles::depth_bytes;
+    constexpr int most_groups = Tiles::most_group ? most_depth / least_panel_group : 1;
+    alignas(64) Byte panel[most_depth * width];
+    alignas(64) float scales[3][most_groups * width];
+    const Index bytes = block.depth * Tiles::number_bytes, tiles = (block.rows + Tiles::rows - 1) / Tiles::rows;
+    constexpr int span = LaneCodes<Isa, Bits>::span;
+    const Index unit = Tiles::most_group ? block.group : Tiles::step_bytes < span ? span : Tiles::step_bytes;
+
+    Tiles::enter(block);
+    // Many rows stay in the cache while all the columns pass. For few, it matters more that b is read in long runs.
+    const Index swath = block.rows > 64 ? block.columns : width;
+    for (Index left = 0; left < block.columns; left += swath) {
+      for (Index k = 0; k < bytes; k += most_depth) {
+        for (Index column = left, right = smaller(left + swath, block.columns); column < right; column += width) {
+            const Index lines = smaller(width, block.columns - column);
+            const Index count = smaller(most_depth, bytes - k), padded = (count + unit - 1) / unit * unit;
+            const Byte* const codes = block.b + column * block.b_stride + k * Bits / 8;
+            unpack_panel<Isa, Bits, width, Tiles::signed_codes>(codes, block.b_stride, lines, bytes - k, padded, block.sign, panel);
+
+            Block part = block;
+            part.b = panel, part.depth = padded / Tiles::number_bytes, part.accumulate = block.accumulate || k > 0;
+            const Index first_group = Tiles::most_group ? k / unit : 0;
+            if constexpr (Tiles::most_group > 0) {
+                const auto turned = [&](const float* from, float* to) {
+                    if (!from) return from;
+                    return turn_groups<Isa, width>(from + column * block.scales_stride + first_group, block.scales_stride, lines, padded / unit, to);
+                };
+                part.scales = turned(block.scales, scales[0]), part.zeros = turned(block.zeros, scales[1]);
+                part.offsets = turned(block.offsets, scales[2]);
+            }
+
+            // Each tile fetches its share of the next panel's codes.
+            const Byte* const next = column + width < right ? codes + width * block.b_stride : k + count < bytes ? block.b + left * block.b_stride + (k + count) * Bits / 8 : block.b + right * block.b_stride;
+            const Index share = (width + tiles - 1) / tiles;
+            for (Index row = 0, line = 0; row < block.rows; row += Tiles::rows) {
+                for (const Index end = smaller(line + share, width); line < end; ++line) {
+                    for (int byte = 0; byte < most_depth * Bits / 8; byte += 64) __builtin_prefetch(next + line * block.b_stride + byte, 0, 2);
+                }
+                part.rows = smaller(Tiles::rows, block.rows - row), part.a = block.a + row * block.a_stride + k;
+                part.sums = static_cast<float*>(block.sums) + row * block.sums_stride + column;
+                if constexpr (Tiles::most_group > 0) {
+                    const Index at = row * block.a_groups_stride + first_group;
+                    part.a_starts = block.a_starts + at, part.a_sums = block.a_sums + at;
+                    part.a_scales = block.a_scales ? block.a_scales + at : nullptr;
+                }
+                for (Index i = Tiles::rows; column == left && row + i < block.rows && i < 2 * Tiles::rows; ++i) {
+                    for (Index byte = 0; byte < count; byte += 64) __builtin_prefetch(part.a + i * block.a_stride + byte, 0, 2);
+                }
+                Tiles::multiply(part);
+            }
+          }
+        }
+    }
+    Tiles::leave();
+}
+
+// Puts the bytes of a in the order in which each lane's codes come out.
+template <class Isa, int Planes>
+void arrange_planes(Byte* lines, Index bytes) {
+    using Integers = typename Isa::Integers;
+    if constexpr (Planes == 2 || Planes == 4) {
+        constexpr auto places = from_lanes<Integers>([](int lane) { return (lane % 4 / Planes * 4 * Planes + lane % Planes) * 0x01010101 + Planes * 0x03020100; });
+        for (Byte* at = lines; at < lines + bytes; at += sizeof(Integers)) store(at, Isa::shuffle_bytes(load<Integers>(at), places));
+    } else {
+        transpose_each<Byte, 4, Planes>(lines, bytes);
+    }
+}
+
+template <class Tiles, int Bits>
+constexpr Kernel panel_kernel(const char* name, const char* instruction, Number number = Number::byte) {
+    using Codes = LaneCodes<typename Tiles::Isa, Bits>;
+    Kernel kernel = stream_kernel(name, instruction, multiply_panels<Tiles, Bits>, number);
+    kernel.b_group = Codes::span < least_panel_group ? least_panel_group : Codes::span;
+    kernel.depth_step = panel_padding / Tiles::number_bytes, kernel.row_step = Tiles::row_step;
+    kernel.most_group = Tiles::most_group, kernel.arrange_a = arrange_planes<typename Tiles::Isa, Codes::byte_planes>;
+    return kernel;
+}
+
+// clang-format off
+#define PANEL_KERNELS_OF(bits, Exact, Groups, instruction) \
+    panel_kernel<Exact<bits>, bits>("panel int8 whole" #bits, instruction), \
+    panel_kernel<Groups<bits>, bits>("panel groups whole" #bits, instruction)
+
+// `Exact` and `Groups` give the `Tiles` for a width.
+#define PANEL_KERNELS(Exact, Groups, instruction) FOR_EACH_WIDTH(PANEL_KERNELS_OF, Exact, Groups, instruction)
+// clang-format on
+
+}  // namespace
+}  // namespace anygemm
