@@ -83,14 +83,18 @@ struct SlotStep : Step {
     std::array<Place, Count> places;
     int threads;
 
-    SlotStep(const Job& job, std::array<Place, Count> places, int threads) : job(job), places(places), threads(threads) {}
+    SlotStep(const Job& job, std::array<Place, Count> places, int threads)
+        : job(job), places(places), threads(threads) {}
 
     void run(const Run& run) const override {
         std::array<Byte*, Count> addresses;
-        std::transform(places.begin(), places.end(), addresses.begin(), [&](Place place) { return pointer(run.at(place)); });
+        std::transform(places.begin(), places.end(), addresses.begin(),
+                       [&](Place place) { return pointer(run.at(place)); });
         run_released(threads, [&](Team& team) {
-            if constexpr (std::is_same_v<Job, SmallProducts>) return job.run(addresses, run.scalars[0], run.scalars[1], team);
-            else return job.run(addresses, team);
+            if constexpr (std::is_same_v<Job, SmallProducts>)
+                return job.run(addresses, run.scalars[0], run.scalars[1], team);
+            else
+                return job.run(addresses, team);
         });
     }
 };
@@ -98,7 +102,9 @@ struct SlotStep : Step {
 template <std::size_t Count, class Job>
 void bind_step(nb::class_<Job> job, nb::module_& module, const char* name) {
     nb::class_<SlotStep<Job, Count>, Step>(module, name);
-    job.def("step", [](const Job& self, std::array<Place, Count> places, int threads) { return SlotStep<Job, Count>(self, places, threads); });
+    job.def("step", [](const Job& self, std::array<Place, Count> places, int threads) {
+        return SlotStep<Job, Count>(self, places, threads);
+    });
 }
 
 template <std::size_t Arrays>
@@ -106,25 +112,36 @@ using Axes = std::vector<typename Batch<Arrays>::BatchAxis>;
 
 void bind_passes(nb::module_& module) {
     module.attr("SMALL_BYTES") = small_bytes;
-    bind_step<5>(nb::class_<SmallProducts>(module, "SmallProducts").def(
-            "__init__",
-            [](SmallProducts* self, Kernel kernel, Matrix a, Matrix b, Epilogue epilogue, Number sum, Index m, Index n, Index k,
-               std::array<bool, 3> own_format, Axes<5> batch, Index products_per_task) {
-                new (self) SmallProducts{kernel, a, b, epilogue, sum, m, n, k, own_format, {batch}, products_per_task};
-            },
-            nb::kw_only(), "kernel"_a, "a"_a, "b"_a, "epilogue"_a, "sum"_a, "m"_a, "n"_a, "k"_a, "own_format"_a, "batch"_a, "products_per_task"_a), module, "SmallStep");
-    bind_step<3>(nb::class_<Quantizer>(module, "Quantizer").def(
-            "__init__",
-            [](Quantizer* self, Matrix source, Index columns, Index group, float span, bool is_microscaled, Axes<3> rows) {
-                new (self) Quantizer{source, columns, group, span, is_microscaled, {rows}};
-            },
-            nb::kw_only(), "source"_a, "columns"_a, "group"_a, "span"_a, "is_microscaled"_a, "rows"_a), module, "QuantizingStep");
-    bind_step<2 + part_count>(nb::class_<Conversion>(module, "Conversion").def(
-        "__init__",
-        [](Conversion* self, ScaledMatrix source, Matrix target, Number number, std::array<Index, 4> block, Axes<2 + part_count> batch) {
-            new (self) Conversion{source, target, number, block[0], block[1], block[2], block[3], {batch}};
-        },
-        nb::kw_only(), "source"_a, "target"_a, "number"_a, "block"_a, "batch"_a), module, "ConvertingStep");
+    bind_step<5>(
+        nb::class_<SmallProducts>(module, "SmallProducts")
+            .def(
+                "__init__",
+                [](SmallProducts* self, Kernel kernel, Matrix a, Matrix b, Epilogue epilogue, Number sum, Index m,
+                   Index n, Index k, std::array<bool, 3> own_format, Axes<5> batch, Index products_per_task) {
+                    new (self)
+                        SmallProducts{kernel, a, b, epilogue, sum, m, n, k, own_format, {batch}, products_per_task};
+                },
+                nb::kw_only(), "kernel"_a, "a"_a, "b"_a, "epilogue"_a, "sum"_a, "m"_a, "n"_a, "k"_a, "own_format"_a,
+                "batch"_a, "products_per_task"_a),
+        module, "SmallStep");
+    bind_step<3>(
+        nb::class_<Quantizer>(module, "Quantizer")
+            .def(
+                "__init__",
+                [](Quantizer* self, Matrix source, Index columns, Index group, float span, bool is_microscaled,
+                   Axes<3> rows) { new (self) Quantizer{source, columns, group, span, is_microscaled, {rows}}; },
+                nb::kw_only(), "source"_a, "columns"_a, "group"_a, "span"_a, "is_microscaled"_a, "rows"_a),
+        module, "QuantizingStep");
+    bind_step<2 + part_count>(nb::class_<Conversion>(module, "Conversion")
+                                  .def(
+                                      "__init__",
+                                      [](Conversion* self, ScaledMatrix source, Matrix target, Number number,
+                                         std::array<Index, 4> block, Axes<2 + part_count> batch) {
+                                          new (self) Conversion{source,   target,   number,   block[0],
+                                                                block[1], block[2], block[3], {batch}};
+                                      },
+                                      nb::kw_only(), "source"_a, "target"_a, "number"_a, "block"_a, "batch"_a),
+                              module, "ConvertingStep");
 }
 
 void bind_enums(nb::module_& module) {
@@ -303,11 +320,11 @@ void bind_nest(nb::module_& module) {
         .def(nb::init<ScaledMatrix, int, bool, std::int64_t, Index, Index, Index, Index>(), nb::kw_only(), "matrix"_a,
              "position"_a, "flip"_a, "sum_factor"_a, "offset"_a, "slots"_a, "slot_bytes"_a, "panel_bytes"_a);
     nb::class_<Nest>(module, "Nest")
-        .def(nb::init<Kernel, Operand, Operand, Epilogue, Index, Index, Index, int, Access, bool, Number, Number, bool, std::int64_t,
-                      std::int64_t, Index, Index, Index, Index, bool, Index, Index, bool>(),
-             nb::kw_only(), "kernel"_a, "a"_a, "b"_a, "epilogue"_a, "k"_a, "depth"_a, "group"_a, "sign"_a, "access"_a, "across"_a, "weights"_a, "sum"_a,
-             "widens"_a, "scale"_a, "constant"_a, "block_rows"_a, "strip_columns"_a, "depth_block"_a, "task_columns"_a,
-             "keeps_b"_a, "tasks_per_thread"_a, "pieces_per_round"_a, "mirrors"_a);
+        .def(nb::init<Kernel, Operand, Operand, Epilogue, Index, Index, Index, int, Access, bool, Number, Number, bool,
+                      std::int64_t, std::int64_t, Index, Index, Index, Index, bool, Index, Index, bool>(),
+             nb::kw_only(), "kernel"_a, "a"_a, "b"_a, "epilogue"_a, "k"_a, "depth"_a, "group"_a, "sign"_a, "access"_a,
+             "across"_a, "weights"_a, "sum"_a, "widens"_a, "scale"_a, "constant"_a, "block_rows"_a, "strip_columns"_a,
+             "depth_block"_a, "task_columns"_a, "keeps_b"_a, "tasks_per_thread"_a, "pieces_per_round"_a, "mirrors"_a);
     nb::class_<NestStep, Step>(module, "NestStep")
         .def(
             "__init__",

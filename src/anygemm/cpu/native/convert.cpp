@@ -13,7 +13,8 @@ constexpr Index turned_width = 256;  // The cache lines that a row across a colu
 // Floats that lie side by side need no copy.
 template <class T>
 T* in_place(const Matrix& matrix, Index row, Index column) {
-    constexpr Coding own = is_complex<T> ? (sizeof(T) == 8 ? Coding::complex64 : Coding::complex128) : (sizeof(T) == 4 ? Coding::float32 : Coding::float64);
+    constexpr Coding own = is_complex<T> ? (sizeof(T) == 8 ? Coding::complex64 : Coding::complex128)
+                                         : (sizeof(T) == 4 ? Coding::float32 : Coding::float64);
     if (std::is_integral_v<T> || matrix.coding != own || matrix.column_stride != sizeof(T)) return nullptr;
     Byte* const first = matrix.data + row * matrix.row_stride + column * sizeof(T);
     return reinterpret_cast<std::uintptr_t>(first) % alignof(T) ? nullptr : reinterpret_cast<T*>(first);
@@ -40,7 +41,9 @@ bool convert(const Conversion& job, const std::array<Byte*, 2 + part_count>& at,
                     const Index count = std::min(chunk, right - j), row = job.row + i, column = job.column + j;
                     Read* const last_place = in_place<Read>(target, i, j);
                     Read* values = last_place || source.scales ? nullptr : in_place<Read>(source, row, column);
-                    if (!values) read_values(source, row, column, count, values = last_place ? last_place : reinterpret_cast<Read*>(buffer));
+                    if (!values)
+                        read_values(source, row, column, count,
+                                    values = last_place ? last_place : reinterpret_cast<Read*>(buffer));
                     if (!last_place) write_row(target, i, j, count, reinterpret_cast<const Written*>(values));
                 }
             }
@@ -76,14 +79,17 @@ void quantize_row(const Quantizer& job, const Matrix& source, Byte* codes, Byte*
             scales[group] = Byte(code);
             if (code == 0) {
                 for_chunks(first, end, [&](const float* values, Index at, Index count) {
-                    for (Index i = 0; i < count; ++i) codes[at + i] = Byte(std::clamp(int(std::rint(values[i] * 0x1p127f)), -128, 127));
+                    for (Index i = 0; i < count; ++i)
+                        codes[at + i] = Byte(std::clamp(int(std::rint(values[i] * 0x1p127f)), -128, 127));
                 });
                 continue;
             }
         } else {
             std::memcpy(scales + group * sizeof scale, &scale, sizeof scale);
         }
-        for_chunks(first, end, [&](const float* values, Index at, Index count) { kernels.write_int8(values, count, scale, codes + at); });
+        for_chunks(first, end, [&](const float* values, Index at, Index count) {
+            kernels.write_int8(values, count, scale, codes + at);
+        });
     }
 }
 
@@ -105,7 +111,8 @@ bool Quantizer::run(const std::array<Byte*, 3>& addresses, Team& team) const {
     const Index count = rows.size(), together = divide_up(elements_per_task / 8, columns);
     return team.for_each(divide_up(count, together), [&](Index task) {
         rows.walk(task * together, std::min(together, count - task * together), [&](const auto& offsets) {
-            quantize_row(*this, source.at(addresses[0] + offsets[0]), addresses[1] + offsets[1], addresses[2] + offsets[2]);
+            quantize_row(*this, source.at(addresses[0] + offsets[0]), addresses[1] + offsets[1],
+                         addresses[2] + offsets[2]);
         });
     });
 }

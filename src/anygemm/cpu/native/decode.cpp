@@ -27,7 +27,8 @@ void read_slots(const Byte* first, Index stride, Index count, T* __restrict valu
 template <class Code, class T>
 void read_slots(const Byte* first, Index stride, Index count, T* values) {
     constexpr bool same_bits = std::is_same_v<Code, T> || (sizeof(T) == 1 && sizeof(Code) == 1);
-    if (same_bits && stride == sizeof(T) && count >= least_vector_row) return void(std::memcpy(values, first, count * sizeof(T)));
+    if (same_bits && stride == sizeof(T) && count >= least_vector_row)
+        return void(std::memcpy(values, first, count * sizeof(T)));
     read_slots<Code>(first, stride, count, values, [](Code code) { return code; });
 }
 
@@ -112,8 +113,10 @@ void read_row(const Matrix& matrix, Index row, Index column, Index count, T* val
     const Index stride = matrix.column_stride;
     const Byte* const first = matrix.data + row * matrix.row_stride + column * stride;
     if constexpr (std::is_same_v<T, float>) {
-        if (stride == 2 && count >= least_vector_row && matrix.coding == Coding::float16) return row_kernels().read_float16(first, count, values);
-        if (stride == 2 && count >= least_vector_row && matrix.coding == Coding::bfloat16) return row_kernels().read_bfloat16(first, count, values);
+        if (stride == 2 && count >= least_vector_row && matrix.coding == Coding::float16)
+            return row_kernels().read_float16(first, count, values);
+        if (stride == 2 && count >= least_vector_row && matrix.coding == Coding::bfloat16)
+            return row_kernels().read_bfloat16(first, count, values);
     }
     switch (matrix.coding) {
         case Coding::table: return look_up(matrix, first, stride, count, values);
@@ -165,7 +168,8 @@ template void read_row(const Matrix&, Index, Index, Index, std::complex<double>*
 
 void read_row(const Matrix& matrix, Index row, Index column, Index count, Bfloat16* values) {
     if (matrix.coding == Coding::bfloat16) {
-        return read_slots<Bfloat16>(matrix.data + row * matrix.row_stride + column * matrix.column_stride, matrix.column_stride, count, values);
+        return read_slots<Bfloat16>(matrix.data + row * matrix.row_stride + column * matrix.column_stride,
+                                    matrix.column_stride, count, values);
     }
     float wide[chunk];
     for (Index done = 0; done < count; done += chunk) {

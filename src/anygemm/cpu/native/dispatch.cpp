@@ -30,7 +30,8 @@ Registers cpuid(unsigned leaf, unsigned subleaf) {
 // __builtin_cpu_supports also checks that the operating system saves the registers.
 [[maybe_unused]] bool has_avx2() {
     __builtin_cpu_init();
-    return (cpuid(1, 0).ecx & bit_F16C) && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("popcnt");
+    return (cpuid(1, 0).ecx & bit_F16C) && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+           __builtin_cpu_supports("popcnt");
 }
 
 [[maybe_unused]] bool has_avx_vnni() { return has_avx2() && (cpuid(7, 1).eax & 1u << 4); }

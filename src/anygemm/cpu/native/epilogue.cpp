@@ -126,7 +126,8 @@ void mirror(const Epilogue& epilogue, const Sums& sums) {
     const Word* const values = static_cast<const Word*>(sums.values);
     for (Index i = 0; i < sums.rows; ++i) {
         const Index skipped = std::max<Index>(sums.row + i - sums.column, 0);
-        epilogue.apply({values + i * sums.stride + skipped, sums.number, 0, sums.row + i, 1, sums.column + skipped, sums.columns - skipped});
+        epilogue.apply({values + i * sums.stride + skipped, sums.number, 0, sums.row + i, 1, sums.column + skipped,
+                        sums.columns - skipped});
     }
     constexpr Index together = 16;
     Word turned[together][chunk];
@@ -138,7 +139,8 @@ void mirror(const Epilogue& epilogue, const Sums& sums) {
             }
             for (Index j = 0; j < columns; ++j) {
                 const Index row = sums.column + left + j, column = sums.row + top;
-                if (row > column) epilogue.apply({turned[j], sums.number, 0, row, 1, column, std::min(rows, row - column)});
+                if (row > column)
+                    epilogue.apply({turned[j], sums.number, 0, row, 1, column, std::min(rows, row - column)});
             }
         }
     }

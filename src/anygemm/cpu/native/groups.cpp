@@ -19,7 +19,8 @@ struct Window {
 
     void read(const Matrix& numbers, float* to) const {
         const Index size = from.across.size, first = first_group * group / size;
-        const Index blocks = ((first_group + groups) * group - 1) / size - first + 1, repeats = std::max<Index>(size / group, 1);
+        const Index blocks = ((first_group + groups) * group - 1) / size - first + 1,
+                    repeats = std::max<Index>(size / group, 1);
         if (from.down.size == 1 && blocks == groups && numbers.row_stride == groups * numbers.column_stride)
             return read_row(numbers, line, first, lines * groups, to);  // The lines are one run.
         for (Index j = 0; j < lines; ++j, to += groups) {
@@ -63,9 +64,11 @@ Index lines_in_place(const Scales& from, Index group) {
 
 }  // namespace
 
-void multiply_groups(const Kernel& kernel, Block block, const std::optional<Scales>& scales, Index group, Index line, Index k) {
+void multiply_groups(const Kernel& kernel, Block block, const std::optional<Scales>& scales, Index group, Index line,
+                     Index k) {
     alignas(64) float terms[3][most_terms + slack];
-    const Index groups = divide_up(block.depth, group), step = kernel.row_step > 1 ? 64 : 16, end = line + block.columns;
+    const Index groups = divide_up(block.depth, group), step = kernel.row_step > 1 ? 64 : 16,
+                end = line + block.columns;
     const Index in_place = scales ? lines_in_place(*scales, group) : 0;
     block.group = group;
     while (line < end) {
@@ -92,7 +95,8 @@ void multiply_groups(const Kernel& kernel, Block block, const std::optional<Scal
     }
 }
 
-void ByteGroups::write(const ScaledMatrix& source, Index line, Index lines, const Byte* codes, Index depth, Byte* terms) const {
+void ByteGroups::write(const ScaledMatrix& source, Index line, Index lines, const Byte* codes, Index depth,
+                       Byte* terms) const {
     for (Index i = 0; i < lines; ++i, codes += depth, terms += line_bytes()) {
         auto* const starts = reinterpret_cast<std::int32_t*>(terms);
         float* const sums = reinterpret_cast<float*>(terms) + count_;

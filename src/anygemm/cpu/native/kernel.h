@@ -14,7 +14,20 @@ using Index = std::ptrdiff_t;
 using Byte = std::uint8_t;
 
 // What packed operands and sums are made of. `bits` is eight elements of K in a byte, and `nibbles` is four.
-enum class Number { bits, nibbles, byte, int16, int32, int64, uint64, bfloat16, float32, float64, complex64, complex128 };
+enum class Number {
+    bits,
+    nibbles,
+    byte,
+    int16,
+    int32,
+    int64,
+    uint64,
+    bfloat16,
+    float32,
+    float64,
+    complex64,
+    complex128
+};
 
 // One call: sums[i][j] = (accumulate ? sums[i][j] : 0) + the sum over k of a[i][k] * b[j][k].
 struct Block {

@@ -54,7 +54,9 @@ struct Side {
         return operand.sum_factor ? reinterpret_cast<std::int64_t*>(panels(piece) + operand.panel_bytes) : nullptr;
     }
 
-    Byte* terms(Index piece, Index line) const { return panels(piece) + operand.panel_bytes + line * groups->line_bytes(); }
+    Byte* terms(Index piece, Index line) const {
+        return panels(piece) + operand.panel_bytes + line * groups->line_bytes();
+    }
 
     // How many tasks the largest of these pieces needs.
     Index pack_tasks(const Piece* pieces, Index first, Index end) const {
@@ -80,7 +82,8 @@ struct Side {
         Byte* const to = panels(piece) + first / shape.width * shape.bytes();
         std::int64_t* const sums = operand.sum_factor ? line_sums(piece) + first : nullptr;
         pack(shape, {matrix(pieces[piece]), k, lines.first + first, count, operand.flip, to, sums});
-        if (groups) groups->write(matrix(pieces[piece]), lines.first + first, count, to, shape.depth, terms(piece, first));
+        if (groups)
+            groups->write(matrix(pieces[piece]), lines.first + first, count, to, shape.depth, terms(piece, first));
         if (arrange) arrange(to, divide_up(count, shape.width) * shape.bytes());
     }
 };
@@ -104,8 +107,12 @@ public:
           depth_(nest.depth),
           size_(size_of(kernel_.number)),
           sum_size_(nest.widens ? 4 : size_of(nest.sum)),
-          a_{nest.a, {kernel_.number, kernel_.rows, kernel_.a_group, depth_}, call.a, call, rows_of, kernel_.arrange_a, byte_groups(nest)},
-          b_{nest.b, {kernel_.number, kernel_.columns, kernel_.b_group, depth_}, call.b, call, columns_of, nullptr, {}} {}
+          a_{nest.a,           {kernel_.number, kernel_.rows, kernel_.a_group, depth_},
+             call.a,           call,
+             rows_of,          kernel_.arrange_a,
+             byte_groups(nest)},
+          b_{nest.b, {kernel_.number, kernel_.columns, kernel_.b_group, depth_}, call.b, call, columns_of, nullptr,
+             {}} {}
 
     bool pack_round(Index first, Index end, Team& team) const {
         if (nest_.k == 0) return true;
@@ -147,13 +154,15 @@ private:
 
     static std::optional<ByteGroups> byte_groups(const Nest& nest) {
         const Kernel& kernel = nest.kernel;
-        const bool has_terms = nest.group && kernel.number == Number::byte && (kernel.most_group || nest.a.matrix.scales);
+        const bool has_terms =
+            nest.group && kernel.number == Number::byte && (kernel.most_group || nest.a.matrix.scales);
         return has_terms ? std::optional(ByteGroups(kernel, nest.k, nest.group, nest.sign)) : std::nullopt;
     }
 
     void run_task(Index index, Index row, Index height, Index column, Index span) const {
         const Piece& piece = pieces_[index];
-        const Index most_rows = std::min<Index>(height, piece.rows - row), end = std::min<Index>(column + span, piece.columns);
+        const Index most_rows = std::min<Index>(height, piece.rows - row),
+                    end = std::min<Index>(column + span, piece.columns);
         if (most_rows <= 0) return;
         const bool mirrors = nest_.mirrors && !call_.search && call_.a + piece.a == call_.b + piece.b;
         Epilogue epilogue = nest_.epilogue.at(call_.out + piece.out, call_.c + piece.c, call_.bias + piece.bias,
@@ -167,7 +176,8 @@ private:
         if (kernel_.enter) kernel_.enter();
         for (; column < end; column += nest_.strip_columns) {
             const Index columns = std::min(nest_.strip_columns, end - column), stride = round_up(columns, column_step);
-            const Index above = piece.column + column + columns - (piece.row + row);  // The rows that reach the triangle.
+            const Index above =
+                piece.column + column + columns - (piece.row + row);  // The rows that reach the triangle.
             const Index rows = mirrors ? std::min(most_rows, above) : most_rows;
             if (rows <= 0) continue;
             const Index kernel_bytes = round_up(rows, row_step()) * stride * sum_size_;
@@ -237,8 +247,10 @@ private:
                 block.b_stride = nest_.across ? b.column_stride : b.row_stride;
                 block.b = b.data + (nest_.across ? element : column) * block.b_stride +
                           (nest_.across ? column : element) * b.bits / 8;
-                if (a_.groups) a_.groups->point(block, a_.terms(strip.piece, strip.row), k, bool(nest_.a.matrix.scales));
-                nest_.access == Access::scaled ? multiply_groups(kernel_, block, b.scales, nest_.group, column, k) : kernel_.multiply(block);
+                if (a_.groups)
+                    a_.groups->point(block, a_.terms(strip.piece, strip.row), k, bool(nest_.a.matrix.scales));
+                nest_.access == Access::scaled ? multiply_groups(kernel_, block, b.scales, nest_.group, column, k)
+                                               : kernel_.multiply(block);
             }
             if (nest_.widens) widen(strip, 0, strip.columns);
         }

@@ -103,7 +103,8 @@ void pack_along(const PanelShape& shape, const PackTask& task) {
         Byte* const panel = task.panels + panel_line / shape.width * shape.bytes();
         if (shape.width == 1) {
             read_patch(shape.number, task.source, task.k, {task.first_line + panel_line, 1, 0, filled}, panel, 0);
-            for (Index first = 0; task.line_sums && first < filled; first += chunk) sum_and_flip(task, panel + first, std::min(chunk, filled - first), panel_line);
+            for (Index first = 0; task.line_sums && first < filled; first += chunk)
+                sum_and_flip(task, panel + first, std::min(chunk, filled - first), panel_line);
             std::memset(panel + filled * size, 0, (shape.depth - filled) * size);
             continue;
         }

@@ -182,10 +182,12 @@ thread_local bool has_borrowed = false;
 // A child has no workers, and GNU's runtime would wait for its own for ever, unless they ended before the fork.
 void before_fork() {
     constexpr int soft = 1;
-    if (const OpenMp* const openmp = lender; openmp && openmp->pause && std::exchange(has_borrowed, false)) openmp->pause(soft);
+    if (const OpenMp* const openmp = lender; openmp && openmp->pause && std::exchange(has_borrowed, false))
+        openmp->pause(soft);
 }
 
-[[maybe_unused]] const int fork_handler = pthread_atfork(before_fork, nullptr, [] { pool = new Pool, lender = nullptr, is_forked = true; });
+[[maybe_unused]] const int fork_handler =
+    pthread_atfork(before_fork, nullptr, [] { pool = new Pool, lender = nullptr, is_forked = true; });
 
 }  // namespace
 
@@ -197,12 +199,15 @@ bool borrow_threads(const char* library) {
         return (function = reinterpret_cast<std::decay_t<decltype(function)>>(dlsym(handle, name))) != nullptr;
     };
     find(found.pause, "omp_pause_resource_all");
-    if (!find(found.parallel, "GOMP_parallel") || !find(found.most_threads, "omp_get_max_threads") || !find(found.thread_number, "omp_get_thread_num")) return false;
+    if (!find(found.parallel, "GOMP_parallel") || !find(found.most_threads, "omp_get_max_threads") ||
+        !find(found.thread_number, "omp_get_thread_num"))
+        return false;
     lender = new OpenMp(found);
     return true;
 }
 
-Team::Team(int size, bool is_size_chosen, bool (*interrupted)(void*), void* context) : size_(size), interrupted_(interrupted), context_(context) {
+Team::Team(int size, bool is_size_chosen, bool (*interrupted)(void*), void* context)
+    : size_(size), interrupted_(interrupted), context_(context) {
     const OpenMp* const openmp = size > 1 ? lender.load() : nullptr;
     const int theirs = openmp ? openmp->most_threads() : 0;
     if (theirs >= size || (theirs > 1 && !is_size_chosen)) borrowed_ = theirs, size_ = std::min(size, theirs);
@@ -223,8 +228,10 @@ bool Team::run(Index count, void (*call)(const void*, Index), const void* closur
         bool finished = true;
         has_borrowed = true;
         openmp->run(borrowed_, [&](int seat) {
-            if (seat == 0) finished = job.work(0, [this] { return should_stop(); });
-            else if (seat <= helpers) job.work(seat, [] { return false; });
+            if (seat == 0)
+                finished = job.work(0, [this] { return should_stop(); });
+            else if (seat <= helpers)
+                job.work(seat, [] { return false; });
         });
         return finished;
     }

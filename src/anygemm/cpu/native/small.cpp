@@ -8,7 +8,10 @@ template <class T>
 class Lines {
 public:
     Lines(const Matrix& matrix, Index rows, Index columns, bool own_format)
-        : matrix_(matrix), rows_(rows), columns_(columns), own_format_(own_format),
+        : matrix_(matrix),
+          rows_(rows),
+          columns_(columns),
+          own_format_(own_format),
           in_place_(own_format && (columns == 1 || matrix.column_stride == sizeof(T))),
           is_run_(matrix.packing == Packing::none && matrix.row_stride == columns * matrix.column_stride) {}
 
@@ -44,13 +47,16 @@ private:
         Index i = 0;
         if (sizeof(T) >= 4 && own_format_ && matrix_.row_stride == sizeof(T) && columns % side == 0) {
             for (; i + side <= rows_; i += side) {
-                for (Index j = 0; j < columns; j += side) turn(matrix_.data + i * sizeof(T) + j * step, step, values + i * columns + j, columns);
+                for (Index j = 0; j < columns; j += side)
+                    turn(matrix_.data + i * sizeof(T) + j * step, step, values + i * columns + j, columns);
             }
         }
         for (; i < rows_; ++i) {
             const Byte* const line = matrix_.data + i * matrix_.row_stride;
-            if (!own_format_) read_row(matrix_, i, 0, columns, values + i * columns);
-            else for (Index j = 0; j < columns; ++j) std::memcpy(values + i * columns + j, line + j * step, sizeof(T));
+            if (!own_format_)
+                read_row(matrix_, i, 0, columns, values + i * columns);
+            else
+                for (Index j = 0; j < columns; ++j) std::memcpy(values + i * columns + j, line + j * step, sizeof(T));
         }
     }
 
@@ -62,7 +68,8 @@ private:
 
 }  // namespace
 
-bool SmallProducts::run(const std::array<Byte*, 5>& addresses, std::complex<double> alpha, std::complex<double> beta, Team& team) const {
+bool SmallProducts::run(const std::array<Byte*, 5>& addresses, std::complex<double> alpha, std::complex<double> beta,
+                        Team& team) const {
     const Index count = batch.size();
     return team.for_each(divide_up(count, products_per_task), [&](Index task) {
         with_operand_type(kernel.number, [&](auto zero) {

@@ -20,7 +20,8 @@ struct SmallProducts {
     Index products_per_task;
 
     // False if it was interrupted.
-    bool run(const std::array<Byte*, 5>& addresses, std::complex<double> alpha, std::complex<double> beta, Team& team) const;
+    bool run(const std::array<Byte*, 5>& addresses, std::complex<double> alpha, std::complex<double> beta,
+             Team& team) const;
 };
 
 }  // namespace anygemm

@@ -31,11 +31,11 @@ INLINED void fence() { asm volatile("" ::: "memory"); }
 enum class Inputs { int8, int8_by_uint8, bfloat16 };
 
 // Tile registers are named by literal numbers, which only a macro can pass on.
-#define MULTIPLY(inputs, sums, a, b) \
-    do { \
-        if constexpr (inputs == Inputs::int8) _tile_dpbssd(sums, a, b); \
+#define MULTIPLY(inputs, sums, a, b)                                             \
+    do {                                                                         \
+        if constexpr (inputs == Inputs::int8) _tile_dpbssd(sums, a, b);          \
         if constexpr (inputs == Inputs::int8_by_uint8) _tile_dpbsud(sums, a, b); \
-        if constexpr (inputs == Inputs::bfloat16) _tile_dpbf16ps(sums, a, b); \
+        if constexpr (inputs == Inputs::bfloat16) _tile_dpbf16ps(sums, a, b);    \
     } while (false)
 
 // 32 x 32 sums. Lines of a are `a_stride` apart, and its next 64 bytes `a_step` on.
@@ -99,16 +99,22 @@ struct GroupSquares : TileShape<Avx512, 16, 64> {
     static void leave() { release(); }
 
     static void multiply(const Block& block) {
-        const auto run = block.sign ? (is_affine(block) ? multiply_columns<Inputs::int8, true> : multiply_columns<Inputs::int8, false>)
-                                    : (is_affine(block) ? multiply_columns<Inputs::int8_by_uint8, true> : multiply_columns<Inputs::int8_by_uint8, false>);
+        const auto run =
+            block.sign
+                ? (is_affine(block) ? multiply_columns<Inputs::int8, true> : multiply_columns<Inputs::int8, false>)
+                : (is_affine(block) ? multiply_columns<Inputs::int8_by_uint8, true>
+                                    : multiply_columns<Inputs::int8_by_uint8, false>);
         for (Index column = 0; column < columns; column += 16) run(block, column);
     }
 
     template <Inputs inputs>
     static INLINED void multiply_group(const Block& block, Index column, Index group) {
-        const Byte *const a = block.a + group * block.group, *const b = block.b + group * block.group * columns + 4 * column;
-        if (group % 2) _tile_zero(1);
-        else _tile_zero(0);
+        const Byte *const a = block.a + group * block.group, *const b =
+                                                                 block.b + group * block.group * columns + 4 * column;
+        if (group % 2)
+            _tile_zero(1);
+        else
+            _tile_zero(0);
         for (Index k = 0; k < block.group; k += 64) {
             if (group % 2) {
                 _tile_loadd(5, a + k, block.a_stride);
@@ -130,17 +136,22 @@ struct GroupSquares : TileShape<Avx512, 16, 64> {
         float* const tile = static_cast<float*>(block.sums) + column;
         Avx512::Integers squares[places][rows];
         Floats totals[rows];
-        UNROLLED for (int i = 0; i < rows; ++i) totals[i] = block.accumulate ? load<Floats>(tile + i * block.sums_stride) : Floats{};
+        UNROLLED for (int i = 0; i < rows; ++i) totals[i] =
+            block.accumulate ? load<Floats>(tile + i * block.sums_stride) : Floats{};
         const Index groups = block.depth >> __builtin_ctzll(block.group);
         for (Index group = 0; group < groups + lag; ++group) {
             if (group < groups) multiply_group<inputs>(block, column, group);
             if (0 < group && group <= groups) {
-                if (group % 2) _tile_stored(0, squares[(group - 1) % places], 64);
-                else _tile_stored(1, squares[(group - 1) % places], 64);
+                if (group % 2)
+                    _tile_stored(0, squares[(group - 1) % places], 64);
+                else
+                    _tile_stored(1, squares[(group - 1) % places], 64);
                 asm volatile("" : "+m"(squares));
             }
             if (const Index done = group - lag; done >= 0) {
-                UNROLLED for (int i = 0; i < rows; ++i) totals[i] = add_group<Avx512, Affine>(totals[i], squares[done % places][i], block, done * columns + column, i * block.a_groups_stride + done);
+                UNROLLED for (int i = 0; i < rows; ++i) totals[i] =
+                    add_group<Avx512, Affine>(totals[i], squares[done % places][i], block, done * columns + column,
+                                              i * block.a_groups_stride + done);
             }
         }
         UNROLLED for (int i = 0; i < rows; ++i) store(tile + i * block.sums_stride, totals[i]);
@@ -154,8 +165,10 @@ template <int>
 using Exact = Squares<Inputs::int8_by_uint8>;
 
 constexpr Kernel kernels[] = {
-    {"tile int8", "tdpbssd", multiply_packed<Inputs::int8>, Number::byte, 32, 32, 64, 4, 64, false, nullptr, configure, release},
-    {"tile bfloat16", "tdpbf16ps", multiply_packed<Inputs::bfloat16>, Number::bfloat16, 32, 32, 32, 2, 32, false, nullptr, configure, release},
+    {"tile int8", "tdpbssd", multiply_packed<Inputs::int8>, Number::byte, 32, 32, 64, 4, 64, false, nullptr, configure,
+     release},
+    {"tile bfloat16", "tdpbf16ps", multiply_packed<Inputs::bfloat16>, Number::bfloat16, 32, 32, 32, 2, 32, false,
+     nullptr, configure, release},
     panel_kernel<Squares<Inputs::bfloat16>, 8>("panel bfloat16 bfloat16", "tdpbf16ps", Number::bfloat16),
     PANEL_KERNELS(Exact, Groups, "tdpbsud"),
 };

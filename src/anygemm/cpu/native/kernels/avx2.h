@@ -80,14 +80,17 @@ struct Avx2 {
         return Integers(_mm256_shuffle_epi8(__m256i(v), __m256i(from)));
     }
     static Pair<Integers> zip(Integers a, Integers b) {
-        const __m256i low = _mm256_unpacklo_epi32(__m256i(a), __m256i(b)), high = _mm256_unpackhi_epi32(__m256i(a), __m256i(b));
-        return {Integers(_mm256_permute2x128_si256(low, high, 0x20)), Integers(_mm256_permute2x128_si256(low, high, 0x31))};
+        const __m256i low = _mm256_unpacklo_epi32(__m256i(a), __m256i(b)),
+                      high = _mm256_unpackhi_epi32(__m256i(a), __m256i(b));
+        return {Integers(_mm256_permute2x128_si256(low, high, 0x20)),
+                Integers(_mm256_permute2x128_si256(low, high, 0x31))};
     }
     static constexpr bool moves_bytes_freely = false;
     static constexpr int table_bits = 3;
     template <int Bits>
     static Floats look_up(const Floats* table, Integers codes) {
-        return Bits <= 2 ? Floats(_mm256_permutevar_ps(__m256(*table), __m256i(codes))) : Floats(permute(Integers(*table), codes));
+        return Bits <= 2 ? Floats(_mm256_permutevar_ps(__m256(*table), __m256i(codes)))
+                         : Floats(permute(Integers(*table), codes));
     }
     // vpmaddubsw would saturate on codes of 8 bits, so their top bits go by themselves.
     template <int Bits>

@@ -21,8 +21,12 @@ struct BitCounter : Lanes<std::uint64_t, 64> {
 
 struct Vbmi : Avx512 {
     static constexpr bool moves_bytes_freely = true;
-    static Integers permute_bytes(Integers v, Integers from) { return Integers(_mm512_permutexvar_epi8(__m512i(from), __m512i(v))); }
-    static Integers bytes_from_bits(Integers v, Integers from) { return Integers(_mm512_multishift_epi64_epi8(__m512i(from), __m512i(v))); }
+    static Integers permute_bytes(Integers v, Integers from) {
+        return Integers(_mm512_permutexvar_epi8(__m512i(from), __m512i(v)));
+    }
+    static Integers bytes_from_bits(Integers v, Integers from) {
+        return Integers(_mm512_multishift_epi64_epi8(__m512i(from), __m512i(v)));
+    }
 };
 
 // Looks up one byte of 64 values at a time. Values that bfloat16 holds need only their top two `Bytes`.
@@ -35,7 +39,8 @@ struct ByteTables : LaneDecoder<Vbmi, Bits> {
         for (int byte = 0; byte < Bytes; ++byte) {
             for (int i = 0; i < 4 * vectors; ++i) {
                 const auto values = load<Vectors<Vbmi>::Unsigned>(block.values + 16 * i);
-                store(reinterpret_cast<Byte*>(tables[byte]) + 16 * i, Vbmi::low_bytes(Vbmi::Integers(values >> 8 * (3 - byte))));
+                store(reinterpret_cast<Byte*>(tables[byte]) + 16 * i,
+                      Vbmi::low_bytes(Vbmi::Integers(values >> 8 * (3 - byte))));
             }
         }
     }

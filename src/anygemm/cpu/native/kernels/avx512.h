@@ -81,8 +81,10 @@ struct Avx512 {
     static constexpr int table_bits = 5;
     template <int Bits>
     static Floats look_up(const Floats* table, Integers codes) {
-        if constexpr (Bits <= 4) return Floats(permute(Integers(*table), codes));
-        else return Floats(_mm512_permutex2var_ps(__m512(table[0]), __m512i(codes), __m512(table[1])));
+        if constexpr (Bits <= 4)
+            return Floats(permute(Integers(*table), codes));
+        else
+            return Floats(_mm512_permutex2var_ps(__m512(table[0]), __m512i(codes), __m512(table[1])));
     }
     template <int Bits>
     static Integers add_bytes(Integers sum, Integers codes, Integers a) {

@@ -63,7 +63,8 @@ struct LaneCodes {
     static constexpr int step = lanes * per_lane, step_bytes = step * Bits / 8;
     static constexpr int span = per_lane;  // A group is a multiple of this.
 
-    static constexpr int reach = 8 * sizeof(Codes) / Bits + (8 * sizeof(Codes) % Bits > 0);  // The codes that `read` touches.
+    static constexpr int reach =
+        8 * sizeof(Codes) / Bits + (8 * sizeof(Codes) % Bits > 0);  // The codes that `read` touches.
 
     // A lane's codes are its lowest bits, with anything above them.
     static INLINED Codes read(const Byte* codes) { return spread(load<Integers>(codes)); }
@@ -80,10 +81,11 @@ struct LaneCodes {
     static constexpr int byte_planes = per_lane / 4;
     static INLINED Integers bytes(Codes codes, int plane, std::uint32_t sign) {
         constexpr int field = lane_bits / 4;
-        constexpr bool flips_last = sizeof(Codes) == 64;  // AVX-512 masks and flips in one instruction.
+        constexpr bool flips_last = Isa::moves_bytes_freely;  // Masking and flipping are then one instruction.
         if constexpr (!flips_last) codes ^= signs(sign);
         if constexpr (field < 8 && Isa::moves_bytes_freely) {
-            constexpr auto firsts = from_lanes<Integers>([](int lane) { return lane % 2 * 0x20202020 + field * 0x03020100; });
+            constexpr auto firsts =
+                from_lanes<Integers>([](int lane) { return lane % 2 * 0x20202020 + field * 0x03020100; });
             codes = Codes(Isa::bytes_from_bits(Integers(codes), firsts + plane * Bits * 0x01010101));
         } else {
             if constexpr (field < 8) {
@@ -110,7 +112,8 @@ private:
         });
         constexpr auto shifts = from_lanes<Unsigned>([](int lane) { return std::uint32_t(lane * lane_bits % 8); });
         if constexpr (Isa::moves_bytes_freely) {
-            stream = Isa::permute_bytes(stream, from_lanes<Integers>([](int lane) { return lane * lane_bits / 8 * 0x01010101 + 0x03020100; }));
+            stream = Isa::permute_bytes(
+                stream, from_lanes<Integers>([](int lane) { return lane * lane_bits / 8 * 0x01010101 + 0x03020100; }));
         } else {
             stream = Isa::shuffle_bytes(lanes > 4 ? Isa::permute(stream, words) : stream, places);
         }
@@ -120,8 +123,9 @@ private:
 
 constexpr bool is_affine(const Block& block) { return block.zeros || block.offsets || block.a_scales; }
 
-#define FOR_EACH_WIDTH(ROW, ...) \
-    ROW(1, __VA_ARGS__), ROW(2, __VA_ARGS__), ROW(3, __VA_ARGS__), ROW(4, __VA_ARGS__), ROW(5, __VA_ARGS__), ROW(6, __VA_ARGS__), ROW(7, __VA_ARGS__), ROW(8, __VA_ARGS__)
+#define FOR_EACH_WIDTH(ROW, ...)                                                                             \
+    ROW(1, __VA_ARGS__), ROW(2, __VA_ARGS__), ROW(3, __VA_ARGS__), ROW(4, __VA_ARGS__), ROW(5, __VA_ARGS__), \
+        ROW(6, __VA_ARGS__), ROW(7, __VA_ARGS__), ROW(8, __VA_ARGS__)
 
 }  // namespace
 }  // namespace anygemm

@@ -50,7 +50,8 @@ struct Table : LaneDecoder<Isa, Bits> {
 
     explicit Table(const Block& block) {
         for (int each = 0; each < shared; ++each) {
-            for (int i = 0; i < vectors * lanes; ++i) tables[each][i / lanes][i % lanes] = block.values[(i >> each * Bits) % size];
+            for (int i = 0; i < vectors * lanes; ++i)
+                tables[each][i / lanes][i % lanes] = block.values[(i >> each * Bits) % size];
         }
     }
 

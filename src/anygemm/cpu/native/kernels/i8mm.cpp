@@ -17,9 +17,11 @@ struct I8mm : Neon {
 void multiply_squares(const Block& block) {
     constexpr int pairs = 4;
     int32x4_t squares[pairs][pairs] = {};
-    for (const Byte *a = block.a, *b = block.b; a < block.a + block.depth * 2 * pairs; a += 16 * pairs, b += 16 * pairs) {
+    for (const Byte *a = block.a, *b = block.b; a < block.a + block.depth * 2 * pairs;
+         a += 16 * pairs, b += 16 * pairs) {
         UNROLLED for (int i = 0; i < pairs; ++i) {
-            UNROLLED for (int j = 0; j < pairs; ++j) squares[i][j] = vmmlaq_s32(squares[i][j], load<int8x16_t>(a + 16 * i), load<int8x16_t>(b + 16 * j));
+            UNROLLED for (int j = 0; j < pairs; ++j) squares[i][j] =
+                vmmlaq_s32(squares[i][j], load<int8x16_t>(a + 16 * i), load<int8x16_t>(b + 16 * j));
         }
     }
     UNROLLED for (int i = 0; i < 2 * pairs; ++i) {

@@ -1,6 +1,8 @@
 // Kernels for a few rows, of floats or of bytes, against any format of up to 8 bits, with or without groups.
 #pragma once
 
+#include <initializer_list>
+
 #include "decoders.h"
 
 namespace anygemm {
@@ -17,38 +19,46 @@ public:
     using Integers = typename Isa::Integers;
 
     GroupCursor(Index group, Index depth)
-        : group_(group), last_((depth - 1) / group), leap_(step / group), rest_(step % group),
-          is_even_(group % step == 0 || rest_ == 0), inverse_(1.0f / float(group)) {
-        find_lanes();
+        : group_(group),
+          last_((depth - 1) / group),
+          leap_(last_ ? ((Index(step) << fraction_bits) + group - 1) / group : 0),
+          is_even_(group % step == 0 || step % group == 0),
+          inverse_(1.0f / float(group)) {
+        find_lanes(0);
     }
 
     // Each lane's entry of an array that has one for each group.
     INLINED Floats spread(const float* entries) const {
-        if constexpr (Decoder::span == step) return splat<Floats>(entries[first_]);
-        else return Floats(Isa::permute(load<Integers>(entries + first_), lanes_));
+        if constexpr (Decoder::span == step)
+            return splat<Floats>(entries[first()]);
+        else
+            return Floats(Isa::permute(load<Integers>(entries + first()), lanes_));
     }
 
-    INLINED void advance() {
-        first_ += leap_, passed_ += rest_;
-        if (passed_ >= group_) ++first_, passed_ -= group_;
-        if (__builtin_expect(!is_even_, 0)) find_lanes();
+    // To the step that starts at element `k`, which is the next one.
+    INLINED void advance(Index k) {
+        place_ += leap_;
+        if (__builtin_expect(!is_even_, 0)) find_lanes(k - first() * group_);
     }
 
     // Lanes past the end of a line must not meet another line's NaN.
     INLINED void stop_at_last() {
-        const auto last = splat<Integers>(std::int32_t(last_ - first_));
+        const auto last = splat<Integers>(std::int32_t(last_ - first()));
         lanes_ = lanes_ < last ? lanes_ : last;
     }
 
 private:
-    static constexpr int step = Decoder::step;
+    static constexpr int step = Decoder::step, fraction_bits = 40;
 
-    INLINED void find_lanes() {
+    Index first() const { return place_ >> fraction_bits; }
+
+    INLINED void find_lanes(Index passed) {
         constexpr auto middles = from_lanes<Floats>([](int lane) { return (lane + 0.5f) * Decoder::span; });
-        lanes_ = __builtin_convertvector((middles + float(passed_)) * inverse_, Integers);
+        lanes_ = __builtin_convertvector((middles + float(passed)) * inverse_, Integers);
     }
 
-    Index group_, last_, leap_, rest_, first_ = 0, passed_ = 0;
+    Index group_, last_;
+    Index leap_, place_ = 0;  // Counted in groups, in fixed point, which spares the loop a division.
     bool is_even_;
     float inverse_;
     Integers lanes_;
@@ -63,8 +73,9 @@ struct FloatRows : Codec {
     static constexpr int input_bytes = sizeof(float);
 
     template <Terms Kind, int Rows, int Columns, class Cursor>
-    INLINED void add(Floats (&sums)[Rows][Columns], const Block& block, const Byte* const (&a)[Rows], const Index (&)[Rows],
-                     const typename Codec::Codes (&codes)[Columns], const Cursor& groups, const Index (&at)[Columns]) const {
+    INLINED void add(Floats (&sums)[Rows][Columns], const Block& block, const Byte* const (&a)[Rows],
+                     const Index (&)[Rows], const typename Codec::Codes (&codes)[Columns], const Cursor& groups,
+                     const Index (&at)[Columns]) const {
         constexpr bool affine = Kind == Terms::affine;
         const auto input = [&](int i, int plane) { return load<Floats>(a[i] + plane * sizeof(Floats)); };
         Floats scales[Columns], zeros[Columns] = {}, partials[Columns];
@@ -79,18 +90,21 @@ struct FloatRows : Codec {
                 if constexpr (Rows == 1) {
                     partials[j] = plane ? Isa::fma(partials[j], input(0, plane), weights) : input(0, plane) * weights;
                 } else {
-                    UNROLLED for (int i = 0; i < Rows; ++i) sums[i][j] = Isa::fma(sums[i][j], input(i, plane), weights * scales[j]);
+                    UNROLLED for (int i = 0; i < Rows; ++i) sums[i][j] =
+                        Isa::fma(sums[i][j], input(i, plane), weights * scales[j]);
                 }
             }
         }
         if constexpr (Rows == 1) {
-            UNROLLED for (int j = 0; j < Columns; ++j) sums[0][j] = Isa::fma(sums[0][j], partials[j], groups.spread(block.scales + at[j]));
+            UNROLLED for (int j = 0; j < Columns; ++j) sums[0][j] =
+                Isa::fma(sums[0][j], partials[j], groups.spread(block.scales + at[j]));
         }
         if (!affine || !block.offsets) return;
         UNROLLED for (int i = 0; i < Rows; ++i) {
             Floats total = input(i, 0);
             for (int plane = 1; plane < Codec::planes; ++plane) total += input(i, plane);
-            UNROLLED for (int j = 0; j < Columns; ++j) sums[i][j] = Isa::fma(sums[i][j], total, groups.spread(block.offsets + at[j]));
+            UNROLLED for (int j = 0; j < Columns; ++j) sums[i][j] =
+                Isa::fma(sums[i][j], total, groups.spread(block.offsets + at[j]));
         }
     }
 };
@@ -107,8 +121,9 @@ struct ByteRows : LaneCodes<Isa, Bits> {
     explicit ByteRows(const Block& block) : sign(block.sign) {}
 
     template <Terms Kind, class Sum, int Rows, int Columns, class Cursor>
-    INLINED void add(Sum (&sums)[Rows][Columns], const Block& block, const Byte* const (&a)[Rows], const Index (&a_at)[Rows],
-                     const typename Base::Codes (&codes)[Columns], const Cursor& groups, const Index (&at)[Columns]) const {
+    INLINED void add(Sum (&sums)[Rows][Columns], const Block& block, const Byte* const (&a)[Rows],
+                     const Index (&a_at)[Rows], const typename Base::Codes (&codes)[Columns], const Cursor& groups,
+                     const Index (&at)[Columns]) const {
         UNROLLED for (int i = 0; i < Rows; ++i) {
             const auto dot = [&](Integers sum, const auto& weights) __attribute__((always_inline)) {
                 UNROLLED for (int plane = 0; plane < planes; ++plane) sum =
@@ -128,9 +143,11 @@ struct ByteRows : LaneCodes<Isa, Bits> {
                     Floats sum = __builtin_convertvector(dot(start, weights), Floats);
                     Floats scale = groups.spread(block.scales + at[j]);
                     if constexpr (Kind == Terms::affine) {
-                        const Floats own = block.a_scales ? groups.spread(block.a_scales + a_at[i]) : splat<Floats>(1.0f);
+                        const Floats own =
+                            block.a_scales ? groups.spread(block.a_scales + a_at[i]) : splat<Floats>(1.0f);
                         if (block.zeros) sum = Isa::fma(sum, -total, groups.spread(block.zeros + at[j]));
-                        if (block.offsets) sums[i][j] = Isa::fma(sums[i][j], total * own, groups.spread(block.offsets + at[j]));
+                        if (block.offsets)
+                            sums[i][j] = Isa::fma(sums[i][j], total * own, groups.spread(block.offsets + at[j]));
                         scale *= own;
                     }
                     sums[i][j] = Isa::fma(sums[i][j], sum, scale);
@@ -152,20 +169,24 @@ INLINED auto totals_of(const Vector* vectors) {
     };
     const Vector folded = fold(fold(vectors[0], vectors[2]), fold(vectors[1], vectors[3]));
     Four total = load<Four>(&folded);
-    UNROLLED for (unsigned at = 16; at < sizeof folded; at += 16) total += load<Four>(reinterpret_cast<const Byte*>(&folded) + at);
+    UNROLLED for (unsigned at = 16; at < sizeof folded; at += 16) total +=
+        load<Four>(reinterpret_cast<const Byte*>(&folded) + at);
     return total;
 }
 
+// Takes the columns from `column` to `end`, each together with those that lie multiples of `gap` further on.
 template <class Isa, class Product, Terms Kind, int Rows>
-__attribute__((noinline)) void narrow_rows(const Block& given, const Product& original, Index row, Index column, Index end) {
+__attribute__((noinline)) void narrow_rows(const Block& given, const Product& original, Index row, Index column,
+                                           Index end, Index gap) {
     using Sum = std::conditional_t<Kind == Terms::exact, std::uint32_t, float>;
     using Vector = typename Lanes<Sum, sizeof(typename Isa::Floats)>::Vector;
     constexpr int Columns = Rows == 1 ? 4 : 2, step = Product::step, step_bytes = Product::step_bytes;
+    constexpr int prefetch_bytes = 1024;
     const Block block = given;  // Copies, which no store can alias.
     const Product product = original;
     const GroupCursor<Isa, Product> start(Kind == Terms::exact ? step : block.group, block.depth);
-    
-    for (; column < end; column += Columns) {
+
+    for (; column < end; ++column) {
         Vector sums[Rows][Columns] = {};
         const Byte *a[Rows], *lines[Columns];
         Index a_at[Rows], at[Columns];
@@ -174,20 +195,20 @@ __attribute__((noinline)) void narrow_rows(const Block& given, const Product& or
             a[i] = block.a + line * block.a_stride, a_at[i] = line * block.a_groups_stride;
         }
         UNROLLED for (int j = 0; j < Columns; ++j) {
-            const Index line = smaller(column + j, end - 1);
+            const Index line = column + j * gap;
             lines[j] = block.b + line * block.b_stride, at[j] = line * block.scales_stride;
         }
-        const Byte* const next_lines = lines[0] + Columns * block.b_stride;
         auto groups = start;
-        for (Index byte = 0, left = block.depth; left > 0; byte += step_bytes, left -= step, groups.advance()) {
-            // The hardware's prefetcher starts afresh on every page, which is about every line of weights.
-            UNROLLED for (int ahead = 0; ahead < Columns * step_bytes; ahead += 64)
-                __builtin_prefetch(next_lines + Columns * byte + ahead, 0, 2);
+        for (Index byte = 0, left = block.depth; left > 0;
+             byte += step_bytes, left -= step, groups.advance(block.depth - left)) {
+            // The hardware's prefetcher stops at the end of each page.
+            UNROLLED for (int j = 0; j < Columns; ++j) __builtin_prefetch(lines[j] + byte + prefetch_bytes);
             typename Product::Codes codes[Columns];
             if (__builtin_expect(left >= Product::reach, 1)) {
                 UNROLLED for (int j = 0; j < Columns; ++j) codes[j] = Product::read(lines[j] + byte);
             } else {
-                UNROLLED for (int j = 0; j < Columns; ++j) codes[j] = Product::read_first(lines[j] + byte, int(smaller(left, step)));
+                UNROLLED for (int j = 0; j < Columns; ++j) codes[j] =
+                    Product::read_first(lines[j] + byte, int(smaller(left, step)));
                 groups.stop_at_last();
             }
             product.template add<Kind>(sums, block, a, a_at, codes, groups, at);
@@ -198,9 +219,9 @@ __attribute__((noinline)) void narrow_rows(const Block& given, const Product& or
             UNROLLED for (int each = 0; each < 4; ++each) four[each] = sums[(first + each) / Columns][each % Columns];
             const auto totals = totals_of<Isa>(four);
             UNROLLED for (int each = 0; each < 4; ++each) {
-                const Index i = row + (first + each) / Columns, j = column + each % Columns;
-                if (Rows > 1 && i >= block.rows) break;
-                Sum& out = static_cast<Sum*>(block.sums)[i * block.sums_stride + j];  // There is room for a whole step.
+                const Index i = row + (first + each) / Columns, j = column + each % Columns * gap;
+                if ((Rows > 1 && i >= block.rows) || (gap == 0 && each % Columns)) continue;
+                Sum& out = static_cast<Sum*>(block.sums)[i * block.sums_stride + j];
                 out = block.accumulate ? out + totals[each] : totals[each];
             }
         }
@@ -210,15 +231,21 @@ __attribute__((noinline)) void narrow_rows(const Block& given, const Product& or
 template <class Isa, class Product, Terms Kind, bool SharesRows = true>
 void multiply_narrow(const Block& block) {
     const Product product(block);
-    const Index cached = block.rows == 1 ? block.columns : 16;  // Later rows find so many lines in the cache.
-    for (Index column = 0; column < block.columns; column += cached) {
-        const Index end = smaller(column + cached, block.columns);
+    // Each quarter of the columns is one long run of memory. Later rows find a few lines of each in the cache.
+    const Index quarter = block.columns / 4, cached = block.rows == 1 ? quarter : 4;
+    for (Index column = 0; column < quarter; column += cached) {
+        const Index end = smaller(column + cached, quarter);
         Index row = 0;
         if constexpr (SharesRows) {
-            for (; row + 2 < block.rows; row += 4) narrow_rows<Isa, Product, Kind, 4>(block, product, row, column, end);
+            for (; row + 2 < block.rows; row += 4) {
+                for (const Index half : {Index(0), 2 * quarter})
+                    narrow_rows<Isa, Product, Kind, 4>(block, product, row, half + column, half + end, quarter);
+            }
         }
-        for (; row < block.rows; ++row) narrow_rows<Isa, Product, Kind, 1>(block, product, row, column, end);
+        for (; row < block.rows; ++row) narrow_rows<Isa, Product, Kind, 1>(block, product, row, column, end, quarter);
     }
+    for (Index row = 0; row < block.rows && block.columns % 4; ++row)
+        narrow_rows<Isa, Product, Kind, 1>(block, product, row, 4 * quarter, block.columns, 0);
 }
 
 template <class Isa, class Product, bool SharesAffineRows>
@@ -228,7 +255,8 @@ void multiply_groups(const Block& block) {
 }
 
 template <class Product>
-constexpr Kernel narrow_kernel(const char* name, const char* instruction, void (*multiply)(const Block&), Number number) {
+constexpr Kernel narrow_kernel(const char* name, const char* instruction, void (*multiply)(const Block&),
+                               Number number) {
     return {name, instruction, multiply, number, 1, 1, 1, Product::span, Product::step, false, Product::arrange};
 }
 
@@ -241,8 +269,10 @@ constexpr Kernel float_kernel(const char* name, const char* instruction) {
 
 template <class Isa, class Product, bool Exact>
 constexpr Kernel byte_kernel(const char* name, const char* instruction) {
-    if constexpr (Exact) return narrow_kernel<Product>(name, instruction, multiply_narrow<Isa, Product, Terms::exact>, Number::byte);
-    else return narrow_kernel<Product>(name, instruction, multiply_groups<Isa, Product, true>, Number::byte);
+    if constexpr (Exact)
+        return narrow_kernel<Product>(name, instruction, multiply_narrow<Isa, Product, Terms::exact>, Number::byte);
+    else
+        return narrow_kernel<Product>(name, instruction, multiply_groups<Isa, Product, true>, Number::byte);
 }
 
 // Only AVX-512 has a look-up that is as cheap as arithmetic.

@@ -75,7 +75,9 @@ struct Neon {
     }
     static Integers byte_places(Integers lanes) { return Integers(Unsigned(lanes) * 0x04040404 + 0x03020100); }
     static Integers permute(Integers v, Integers from) { return shuffle_bytes(v, byte_places(from)); }
-    static Integers shuffle_bytes(Integers v, Integers from) { return Integers(vqtbl1q_u8(uint8x16_t(v), uint8x16_t(from))); }
+    static Integers shuffle_bytes(Integers v, Integers from) {
+        return Integers(vqtbl1q_u8(uint8x16_t(v), uint8x16_t(from)));
+    }
     static Pair<Integers> zip(Integers a, Integers b) {
         return {Integers(vzip1q_s32(int32x4_t(a), int32x4_t(b))), Integers(vzip2q_s32(int32x4_t(a), int32x4_t(b)))};
     }
@@ -84,15 +86,21 @@ struct Neon {
     template <int Bits>
     static Floats look_up(const Floats* table, Integers codes) {
         const Integers places = byte_places(codes & ((1 << Bits) - 1));
-        if constexpr (Bits <= 2) return Floats(shuffle_bytes(Integers(*table), places));
-        else if constexpr (Bits == 3) return Floats(vqtbl2q_u8(load<uint8x16x2_t>(table), uint8x16_t(places)));
-        else return Floats(vqtbl4q_u8(load<uint8x16x4_t>(table), uint8x16_t(places)));
+        if constexpr (Bits <= 2)
+            return Floats(shuffle_bytes(Integers(*table), places));
+        else if constexpr (Bits == 3)
+            return Floats(vqtbl2q_u8(load<uint8x16x2_t>(table), uint8x16_t(places)));
+        else
+            return Floats(vqtbl4q_u8(load<uint8x16x4_t>(table), uint8x16_t(places)));
     }
     // sdot takes signed bytes, so codes of 8 bits lose 128, and a second product makes up for that.
     template <int Bits>
     static Integers add_bytes(Integers sum, Integers codes, Integers a) {
-        if constexpr (Bits < 8) return Integers(vdotq_s32(int32x4_t(sum), int8x16_t(codes), int8x16_t(a)));
-        else return add_bytes<7>(sum, codes ^ ~0x7F7F7F7F, a) - add_bytes<7>(Integers{}, splat<Integers>(~0x7F7F7F7F), a);
+        if constexpr (Bits < 8)
+            return Integers(vdotq_s32(int32x4_t(sum), int8x16_t(codes), int8x16_t(a)));
+        else
+            return add_bytes<7>(sum, codes ^ ~0x7F7F7F7F, a) -
+                   add_bytes<7>(Integers{}, splat<Integers>(~0x7F7F7F7F), a);
     }
     static float16x4_t to_float16(Floats v) { return vcvt_f16_f32(float32x4_t(v)); }
     static std::int32_t low_bytes(Integers v) { return shuffle_bytes(v, splat<Integers>(0x0C080400))[0]; }

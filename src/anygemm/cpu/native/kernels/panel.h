@@ -14,7 +14,8 @@ INLINED void transpose(typename Isa::Integers (&vectors)[Count]) {
     UNROLLED for (int round = 1; round < Count; round *= 2) {
         Pair<typename Isa::Integers> zipped[Count / 2];
         UNROLLED for (int i = 0; i < Count / 2; ++i) zipped[i] = Isa::zip(vectors[i], vectors[i + Count / 2]);
-        UNROLLED for (int i = 0; i < Count / 2; ++i) vectors[2 * i] = zipped[i].low, vectors[2 * i + 1] = zipped[i].high;
+        UNROLLED for (int i = 0; i < Count / 2; ++i) vectors[2 * i] = zipped[i].low,
+                                                                 vectors[2 * i + 1] = zipped[i].high;
     }
 }
 
@@ -60,7 +61,8 @@ struct PlainTiles : TileShape<Isa, Rows, Vectors * anygemm::Vectors<Isa>::lanes>
 
 // Adds one group's integer sums, for one vector of columns, to a line's floats. `at` and `a_at` find its terms.
 template <class Isa, bool Affine>
-INLINED auto add_group(typename Isa::Floats total, typename Isa::Integers whole, const Block& block, Index at, Index a_at) {
+INLINED auto add_group(typename Isa::Floats total, typename Isa::Integers whole, const Block& block, Index at,
+                       Index a_at) {
     using Floats = typename Isa::Floats;
     Floats sum = __builtin_convertvector(whole, Floats), scale = load<Floats>(block.scales + at);
     if constexpr (Affine) {
@@ -116,7 +118,8 @@ struct GroupTiles : TileShape<Isa, Rows, Vectors * anygemm::Vectors<Isa>::lanes>
             } while (a != end);
             UNROLLED for (int i = 0; i < Height; ++i) {
                 UNROLLED for (int j = 0; j < Vectors; ++j) totals[i][j] =
-                    add_group<Isa, Affine>(totals[i][j], Step::finish(sums[i][j], start(i)), block, (group * Vectors + j) * lanes, i * block.a_groups_stride + group);
+                    add_group<Isa, Affine>(totals[i][j], Step::finish(sums[i][j], start(i)), block,
+                                           (group * Vectors + j) * lanes, i * block.a_groups_stride + group);
             }
         }
         UNROLLED for (int i = 0; i < Height; ++i) {
@@ -127,7 +130,8 @@ struct GroupTiles : TileShape<Isa, Rows, Vectors * anygemm::Vectors<Isa>::lanes>
 
 // Fills `padded` bytes of depth from lines that have `count` codes left. Columns past the last repeat it.
 template <class Isa, int Bits, int Width, bool Signed>
-__attribute__((noinline)) void unpack_panel(const Byte* first, Index stride, Index lines, Index count, Index padded, int sign, Byte* panel) {
+__attribute__((noinline)) void unpack_panel(const Byte* first, Index stride, Index lines, Index count, Index padded,
+                                            int sign, Byte* panel) {
     using Codes = LaneCodes<Isa, Bits>;
     using Integers = typename Isa::Integers;
     using Octets = typename Lanes<Byte, sizeof(Integers)>::Vector;
@@ -139,13 +143,15 @@ __attribute__((noinline)) void unpack_panel(const Byte* first, Index stride, Ind
             if (k + Codes::reach <= count) {
                 UNROLLED for (int i = 0; i < lanes; ++i) words[i] = Integers(Codes::read(line(i)));
             } else {
-                UNROLLED for (int i = 0; i < lanes; ++i) words[i] = k < count ? Integers(Codes::read_first(line(i), int(smaller(count - k, Codes::step)))) : Integers{};
+                UNROLLED for (int i = 0; i < lanes; ++i) words[i] =
+                    k < count ? Integers(Codes::read_first(line(i), int(smaller(count - k, Codes::step)))) : Integers{};
             }
             transpose<Isa>(words);
             UNROLLED for (int i = 0; i < lanes; ++i) {
                 for (int plane = 0; plane < Codes::byte_planes; ++plane) {
                     const auto bytes = Octets(Codes::bytes(typename Codes::Codes(words[i]), plane, sign));
-                    store(panel + (k + i * Codes::per_lane + 4 * plane) * Width + 4 * column, Signed ? bytes - Byte(sign) : bytes);
+                    store(panel + (k + i * Codes::per_lane + 4 * plane) * Width + 4 * column,
+                          Signed ? bytes - Byte(sign) : bytes);
                 }
             }
         }
@@ -154,12 +160,14 @@ __attribute__((noinline)) void unpack_panel(const Byte* first, Index stride, Ind
 
 // From [lines][groups] to [groups][Width], in whole vectors of groups.
 template <class Isa, int Width>
-__attribute__((noinline)) const float* turn_groups(const float* from, Index stride, Index lines, Index groups, float* to) {
+__attribute__((noinline)) const float* turn_groups(const float* from, Index stride, Index lines, Index groups,
+                                                   float* to) {
     constexpr int lanes = Vectors<Isa>::lanes;
     for (Index column = 0; column < Width; column += lanes) {
         for (Index group = 0; group < groups; group += lanes) {
             typename Isa::Integers words[lanes];
-            UNROLLED for (int i = 0; i < lanes; ++i) words[i] = load<typename Isa::Integers>(from + smaller(column + i, lines - 1) * stride + group);
+            UNROLLED for (int i = 0; i < lanes; ++i) words[i] =
+                load<typename Isa::Integers>(from + smaller(column + i, lines - 1) * stride + group);
             transpose<Isa>(words);
             UNROLLED for (int i = 0; i < lanes; ++i) store(to + (group + i) * Width + column, words[i]);
         }
@@ -185,45 +193,51 @@ void multiply_panels(const Block& block) {
     // Many rows stay in the cache while all the columns pass. For few, it matters more that b is read in long runs.
     const Index swath = block.rows > 64 ? block.columns : width;
     for (Index left = 0; left < block.columns; left += swath) {
-      for (Index k = 0; k < bytes; k += most_depth) {
-        for (Index column = left, right = smaller(left + swath, block.columns); column < right; column += width) {
-            const Index lines = smaller(width, block.columns - column);
-            const Index count = smaller(most_depth, bytes - k), padded = (count + unit - 1) / unit * unit;
-            const Byte* const codes = block.b + column * block.b_stride + k * Bits / 8;
-            unpack_panel<Isa, Bits, width, Tiles::signed_codes>(codes, block.b_stride, lines, bytes - k, padded, block.sign, panel);
+        for (Index k = 0; k < bytes; k += most_depth) {
+            for (Index column = left, right = smaller(left + swath, block.columns); column < right; column += width) {
+                const Index lines = smaller(width, block.columns - column);
+                const Index count = smaller(most_depth, bytes - k), padded = (count + unit - 1) / unit * unit;
+                const Byte* const codes = block.b + column * block.b_stride + k * Bits / 8;
+                unpack_panel<Isa, Bits, width, Tiles::signed_codes>(codes, block.b_stride, lines, bytes - k, padded,
+                                                                    block.sign, panel);
 
-            Block part = block;
-            part.b = panel, part.depth = padded / Tiles::number_bytes, part.accumulate = block.accumulate || k > 0;
-            const Index first_group = Tiles::most_group ? k / unit : 0;
-            if constexpr (Tiles::most_group > 0) {
-                const auto turned = [&](const float* from, float* to) {
-                    if (!from) return from;
-                    return turn_groups<Isa, width>(from + column * block.scales_stride + first_group, block.scales_stride, lines, padded / unit, to);
-                };
-                part.scales = turned(block.scales, scales[0]), part.zeros = turned(block.zeros, scales[1]);
-                part.offsets = turned(block.offsets, scales[2]);
-            }
-
-            // Each tile fetches its share of the next panel's codes.
-            const Byte* const next = column + width < right ? codes + width * block.b_stride : k + count < bytes ? block.b + left * block.b_stride + (k + count) * Bits / 8 : block.b + right * block.b_stride;
-            const Index share = (width + tiles - 1) / tiles;
-            for (Index row = 0, line = 0; row < block.rows; row += Tiles::rows) {
-                for (const Index end = smaller(line + share, width); line < end; ++line) {
-                    for (int byte = 0; byte < most_depth * Bits / 8; byte += 64) __builtin_prefetch(next + line * block.b_stride + byte, 0, 2);
-                }
-                part.rows = smaller(Tiles::rows, block.rows - row), part.a = block.a + row * block.a_stride + k;
-                part.sums = static_cast<float*>(block.sums) + row * block.sums_stride + column;
+                Block part = block;
+                part.b = panel, part.depth = padded / Tiles::number_bytes, part.accumulate = block.accumulate || k > 0;
+                const Index first_group = Tiles::most_group ? k / unit : 0;
                 if constexpr (Tiles::most_group > 0) {
-                    const Index at = row * block.a_groups_stride + first_group;
-                    part.a_starts = block.a_starts + at, part.a_sums = block.a_sums + at;
-                    part.a_scales = block.a_scales ? block.a_scales + at : nullptr;
+                    const auto turned = [&](const float* from, float* to) {
+                        if (!from) return from;
+                        return turn_groups<Isa, width>(from + column * block.scales_stride + first_group,
+                                                       block.scales_stride, lines, padded / unit, to);
+                    };
+                    part.scales = turned(block.scales, scales[0]), part.zeros = turned(block.zeros, scales[1]);
+                    part.offsets = turned(block.offsets, scales[2]);
                 }
-                for (Index i = Tiles::rows; column == left && row + i < block.rows && i < 2 * Tiles::rows; ++i) {
-                    for (Index byte = 0; byte < count; byte += 64) __builtin_prefetch(part.a + i * block.a_stride + byte, 0, 2);
+
+                // Each tile fetches its share of the next panel's codes.
+                const Byte* const next = column + width < right ? codes + width * block.b_stride
+                                         : k + count < bytes ? block.b + left * block.b_stride + (k + count) * Bits / 8
+                                                             : block.b + right * block.b_stride;
+                const Index share = (width + tiles - 1) / tiles;
+                for (Index row = 0, line = 0; row < block.rows; row += Tiles::rows) {
+                    for (const Index end = smaller(line + share, width); line < end; ++line) {
+                        for (int byte = 0; byte < most_depth * Bits / 8; byte += 64)
+                            __builtin_prefetch(next + line * block.b_stride + byte, 0, 2);
+                    }
+                    part.rows = smaller(Tiles::rows, block.rows - row), part.a = block.a + row * block.a_stride + k;
+                    part.sums = static_cast<float*>(block.sums) + row * block.sums_stride + column;
+                    if constexpr (Tiles::most_group > 0) {
+                        const Index at = row * block.a_groups_stride + first_group;
+                        part.a_starts = block.a_starts + at, part.a_sums = block.a_sums + at;
+                        part.a_scales = block.a_scales ? block.a_scales + at : nullptr;
+                    }
+                    for (Index i = Tiles::rows; column == left && row + i < block.rows && i < 2 * Tiles::rows; ++i) {
+                        for (Index byte = 0; byte < count; byte += 64)
+                            __builtin_prefetch(part.a + i * block.a_stride + byte, 0, 2);
+                    }
+                    Tiles::multiply(part);
                 }
-                Tiles::multiply(part);
             }
-          }
         }
     }
     Tiles::leave();
@@ -234,8 +248,11 @@ template <class Isa, int Planes>
 void arrange_planes(Byte* lines, Index bytes) {
     using Integers = typename Isa::Integers;
     if constexpr (Planes == 2 || Planes == 4) {
-        constexpr auto places = from_lanes<Integers>([](int lane) { return (lane % 4 / Planes * 4 * Planes + lane % Planes) * 0x01010101 + Planes * 0x03020100; });
-        for (Byte* at = lines; at < lines + bytes; at += sizeof(Integers)) store(at, Isa::shuffle_bytes(load<Integers>(at), places));
+        constexpr auto places = from_lanes<Integers>([](int lane) {
+            return (lane % 4 / Planes * 4 * Planes + lane % Planes) * 0x01010101 + Planes * 0x03020100;
+        });
+        for (Byte* at = lines; at < lines + bytes; at += sizeof(Integers))
+            store(at, Isa::shuffle_bytes(load<Integers>(at), places));
     } else {
         transpose_each<Byte, 4, Planes>(lines, bytes);
     }

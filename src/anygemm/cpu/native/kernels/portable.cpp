@@ -95,7 +95,8 @@ void plain_small(const Block& block) {
         for (Index j = 0; j < block.columns; ++j) {
             const Byte *const a = block.a + i * block.a_stride, *const b = block.b + j * sizeof(T);
             T sum{};
-            for (Index k = 0; k < block.depth; ++k) sum = sum + load<T>(a + k * sizeof(T)) * load<T>(b + k * block.b_stride);
+            for (Index k = 0; k < block.depth; ++k)
+                sum = sum + load<T>(a + k * sizeof(T)) * load<T>(b + k * block.b_stride);
             store(static_cast<Byte*>(block.sums) + (i * block.sums_stride + j) * sizeof(T), sum);
         }
     }

@@ -35,7 +35,8 @@ struct Rows {
     }
 
     static void write_float16(const float* values, Index count, Byte* codes) {
-        convert_all<lanes, 4, 2>(values, count, codes, [](const Byte* from) { return Isa::to_float16(load<Floats>(from)); });
+        convert_all<lanes, 4, 2>(values, count, codes,
+                                 [](const Byte* from) { return Isa::to_float16(load<Floats>(from)); });
     }
 
     // The processors' own conversions flush subnormal numbers.
@@ -43,7 +44,8 @@ struct Rows {
         convert_all<lanes, 4, 2>(values, count, codes, [](const Byte* from) {
             const auto bits = load<Unsigned>(from);
             const Unsigned rounded = (bits + (bits >> 16 & 1) + 0x7FFF) >> 16;
-            return __builtin_convertvector(Floats(bits) == Floats(bits) ? rounded : Unsigned{} + 0x7FFF, typename Lanes<std::uint16_t, 2 * lanes>::Vector);
+            return __builtin_convertvector(Floats(bits) == Floats(bits) ? rounded : Unsigned{} + 0x7FFF,
+                                           typename Lanes<std::uint16_t, 2 * lanes>::Vector);
         });
     }
 
@@ -74,7 +76,8 @@ struct Rows {
 };
 
 template <class Isa>
-constexpr RowKernels rows_of = {Rows<Isa>::read_float16, Rows<Isa>::read_bfloat16, Rows<Isa>::write_float16, Rows<Isa>::write_bfloat16, Rows<Isa>::write_int8, Rows<Isa>::largest_magnitude};
+constexpr RowKernels rows_of = {Rows<Isa>::read_float16,   Rows<Isa>::read_bfloat16, Rows<Isa>::write_float16,
+                                Rows<Isa>::write_bfloat16, Rows<Isa>::write_int8,    Rows<Isa>::largest_magnitude};
 
 }  // namespace
 }  // namespace anygemm

@@ -21,21 +21,27 @@ INLINED void small_columns(const Block& block, Index first_byte, Index last_byte
             const Index line = row + i / Vectors, byte = first_byte + i % Vectors * sizeof(Vector);
             __builtin_prefetch(block.a + (block.rows + line) * block.a_stride + byte);
             __builtin_prefetch(block.b + (block.depth + line) * block.b_stride + byte);
-            __builtin_prefetch(static_cast<Byte*>(block.sums) + (block.rows + line) * block.sums_stride * sizeof(Lane) + byte);
+            __builtin_prefetch(static_cast<Byte*>(block.sums) + (block.rows + line) * block.sums_stride * sizeof(Lane) +
+                               byte);
         }
         for (Index k = 0; k < block.depth; ++k, b += block.b_stride) {
             UNROLLED for (int j = 0; j < Vectors; ++j) {
                 const Byte* const from = b + j * sizeof(Vector);
-                const Vector columns = Partial && j == Vectors - 1 ? Vector(Isa::load_first(from, last_bytes & -4)) : load<Vector>(from);
-                UNROLLED for (int i = 0; i < Rows; ++i) sums[i][j] = Step::add(sums[i][j], splat<Vector>(load<Lane>(a[i] + k * sizeof(Lane))), columns);
+                const Vector columns =
+                    Partial && j == Vectors - 1 ? Vector(Isa::load_first(from, last_bytes & -4)) : load<Vector>(from);
+                UNROLLED for (int i = 0; i < Rows; ++i) sums[i][j] =
+                    Step::add(sums[i][j], splat<Vector>(load<Lane>(a[i] + k * sizeof(Lane))), columns);
             }
         }
         UNROLLED for (int i = 0; i < Rows; ++i) {
             if (row + i >= block.rows) break;
-            Byte* const line = static_cast<Byte*>(block.sums) + (row + i) * block.sums_stride * sizeof(Lane) + first_byte;
+            Byte* const line =
+                static_cast<Byte*>(block.sums) + (row + i) * block.sums_stride * sizeof(Lane) + first_byte;
             UNROLLED for (int j = 0; j < Vectors; ++j) {
-                if (Partial && j == Vectors - 1) Isa::store_first(line + j * sizeof(Vector), last_bytes / 4, typename Isa::Integers(sums[i][j]));
-                else store(line + j * sizeof(Vector), sums[i][j]);
+                if (Partial && j == Vectors - 1)
+                    Isa::store_first(line + j * sizeof(Vector), last_bytes / 4, typename Isa::Integers(sums[i][j]));
+                else
+                    store(line + j * sizeof(Vector), sums[i][j]);
             }
         }
     }
@@ -53,7 +59,8 @@ void small_dots(const Block& block) {
         Vector sums[chains] = {};
         Index at = 0;
         for (; at + chains * size <= bytes; at += chains * size) {
-            UNROLLED for (int i = 0; i < chains; ++i) sums[i] = Step::add(sums[i], load<Vector>(a + at + i * size), load<Vector>(b + at + i * size));
+            UNROLLED for (int i = 0; i < chains; ++i) sums[i] =
+                Step::add(sums[i], load<Vector>(a + at + i * size), load<Vector>(b + at + i * size));
         }
         Vector sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
         for (; at < bytes; at += size) {
@@ -77,9 +84,12 @@ void multiply_small(const Block& given) {
         for (; at + 4 * size <= bytes; at += 4 * size) small_columns<Isa, Step, 4, false>(block, at, size);
     }
     for (; at + 2 * size <= bytes; at += 2 * size) small_columns<Isa, Step, 2, false>(block, at, size);
-    if (bytes - at > size) small_columns<Isa, Step, 2, true>(block, at, bytes - at - size);
-    else if (bytes - at == size) small_columns<Isa, Step, 1, false>(block, at, size);
-    else if (bytes > at) small_columns<Isa, Step, 1, true>(block, at, bytes - at);
+    if (bytes - at > size)
+        small_columns<Isa, Step, 2, true>(block, at, bytes - at - size);
+    else if (bytes - at == size)
+        small_columns<Isa, Step, 1, false>(block, at, size);
+    else if (bytes > at)
+        small_columns<Isa, Step, 1, true>(block, at, bytes - at);
 }
 
 template <class Isa, class Step>
