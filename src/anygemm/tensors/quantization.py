@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from anygemm import cuda
+from anygemm import cpu, cuda
 from anygemm.arrays.buffer import HOST, Buffer
 from anygemm.arrays.coded import adopt, adopt_operand
 from anygemm.arrays.reading import Reading
@@ -126,7 +126,8 @@ def bind_quantizing(
     arrays = {"source": source, "indices": indices, **outputs_of(scheme, source.shape)}
     arrays = {name: with_rank(each, 2) for name, each in arrays.items()}
     if device == HOST:
-        return Binding([HostStep(functools.partial(quantizing.quantize, scheme, arrays))])
+        in_numpy = Binding([HostStep(functools.partial(quantizing.quantize, scheme, arrays))])
+        return cpu.bind_int8_quantizing(scheme, arrays) or in_numpy
     return cuda.quantize(scheme, arrays, math.gcd(FULL_ALIGNMENT, pointer), cuda.target_of(device).architecture, rows)
 
 
