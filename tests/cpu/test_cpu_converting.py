@@ -9,13 +9,11 @@ from support.edges import edge_values
 from support.problems import assert_everywhere, same_values
 
 import anygemm as ag
-from anygemm import reference
-from anygemm.arrays.coded import adopt
+from anygemm import cpu, reference
 from anygemm.formats import slabs
 from anygemm.formats.table import Format
 from anygemm.ops import host
-from anygemm.product.call import Options
-from anygemm.tensors.fused import QuantizingProduct
+from anygemm.runtime.cache import CALLS
 
 
 @pytest.fixture
@@ -96,7 +94,7 @@ def test_little_memory_beyond_the_result(rng):
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, np.float64])
 @pytest.mark.parametrize(("format", "block"), [("int8", (1, -1)), ("int8", (1, 96)), ("mxint8", None)])
-def test_activations_are_quantized_as_quantize_does(rng, dtype, format, block):
+def test_the_native_quantizer_gives_the_bits_of_numpys(rng, monkeypatch, dtype, format, block):
     x = rng.standard_normal((9, 2203)) * 10.0 ** rng.integers(-3, 4, (9, 1))
     x[1], x[2], x[3], x[4, 5], x[5, -1], x[6] = (
         0,
@@ -106,7 +104,10 @@ def test_activations_are_quantized_as_quantize_does(rng, dtype, format, block):
         np.inf,
         x[6] * 1e30,
     )
-    x, w = x.astype(dtype), rng.integers(-9, 9, (20, 2203), np.int8)
-    buffers = {"a": adopt(x, "a"), "b": adopt(w.T, "b")}
-    got = QuantizingProduct(buffers, Options(), format, block).run(buffers, 1, 1)
-    np.testing.assert_array_equal(got, ag.matmul(ag.quantize(x, format, block=block), w.T))
+    x = x.astype(dtype)
+    got = ag.quantize(x, format, block=block)
+    monkeypatch.setattr(cpu, "bind_int8_quantizing", lambda scheme, arrays: None)
+    expected = ag.quantize(x[None], format, block=block)  # Another shape, or the first call would be repeated.
+    CALLS.clear()
+    np.testing.assert_array_equal(got.data, expected.data[0])
+    np.testing.assert_array_equal(np.float32(got.scale), np.float32(expected.scale[0]))

@@ -2,6 +2,7 @@
 
 import platform
 import re
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ import anygemm as ag
 from anygemm.arrays.libraries.numpy import numpy_dtype
 from anygemm.bench.cases import ScaledCase, SearchCase
 from anygemm.bench.check import Samples, WrongResult
-from anygemm.bench.cpu_peers import PEERS, Array
+from anygemm.bench.cpu_cases import JobCase, ModelCase
+from anygemm.bench.cpu_jobs import job_of
+from anygemm.bench.cpu_peers import PEERS, Array, Peer
 from anygemm.bench.cpu_search import measure_search
 from anygemm.bench.row import Row, summarize
 from anygemm.bench.timing import Timer, compare, wall_clock
@@ -23,13 +26,14 @@ class CpuBench:
     """Runs cases on the CPU, with the same number of threads on both sides."""
 
     method = (
-        "Wall clock, on the same inputs at every call. Both sides write into a result that already exists, except "
-        "where host time is measured. "
+        "Wall clock, on the same inputs at every call. In a case of one plain product, both sides write into a "
+        "result that already exists, unless host time is measured; in the others, both make a new one, except "
+        "onnxruntime. "
         "The peers' weights are packed once, untimed; ours are prepared only where they are scaled. "
         "Each burst follows a rest, in which the other side's threads stop spinning. "
         "Where several peers are exact, the fastest counts. No hardware limit is known."
     )
-    packages: tuple[str, ...] = ("numkong", "faiss-cpu", "onnxruntime", "torch")
+    packages: tuple[str, ...] = ("numkong", "faiss-cpu", "onnxruntime", "torch", "transformers")
     burst_seconds = 0.1
 
     def machine(self) -> dict[str, object]:
@@ -39,7 +43,9 @@ class CpuBench:
     def measure(self, row: Row) -> None:
         """Check and time the row's case."""
         case, random = row.case, np.random.default_rng(0)
-        row.target = case.avx512_target if ag.get_instruction_set() in ("avx512", "amx") else case.target
+        if isinstance(case, JobCase | ModelCase):
+            return self._measure_job(row, case)
+        row.target = case.avx512_target if ag.get_instruction_set().startswith(("avx512", "amx")) else case.target
         if isinstance(case, SearchCase):
             return measure_search(row, case, self.burst_seconds)
         a, a_values = _random(random, case.format, case.m, case.k)
@@ -55,24 +61,43 @@ class CpuBench:
         row.kernel, row.passes = f"{sku.kernel} [{sku.instruction}]", sku.passes
         ours = partial(ag.matmul, *operands) if case.host_time else partial(ag.matmul, *operands, out=out)
         samples.check(ours(), case.format)
+        peers = {name: partial(PEERS[name], a, w, ag.get_num_threads()) for name in case.cpu_peers}
+        self._time(row, wall_clock(ours), self._contenders(row, peers, partial(samples.check, format=case.format)))
+
+    def _measure_job(self, row: Row, case: JobCase | ModelCase) -> None:
+        row.target = case.target
+        try:
+            job = job_of(case)
+        except ModuleNotFoundError as error:
+            row.peer_faults.append(f"{error.name} is not installed")
+            return
+        if job.plan:
+            row.kernel, row.passes = f"{job.plan.sku.kernel} [{job.plan.sku.instruction}]", job.plan.sku.passes
+        job.check(job.ours.read())
+        peers = self._contenders(row, {name: job.peers[name] for name in case.cpu_peers}, job.check)
+        peers = {name: timer._replace(calls=job.steps) for name, timer in peers.items()}
+        self._time(row, wall_clock(job.ours.call)._replace(calls=job.steps), peers)
+
+    def _time(self, row: Row, ours: Timer, peers: Mapping[str, Timer]) -> None:
         timings = {
-            name: compare(wall_clock(ours), peer, self.burst_seconds, 2 * self.burst_seconds)
-            for name, peer in self._contenders(row, a, w, samples).items()
+            name: compare(ours, peer, self.burst_seconds, 2 * self.burst_seconds) for name, peer in peers.items()
         }
         if timings:
             row.peer, row.timing = min(timings.items(), key=lambda each: each[1].ratio or 0)
         else:
-            row.timing = compare(wall_clock(ours), None, self.burst_seconds)
+            row.timing = compare(ours, None, self.burst_seconds)
 
-    def _contenders(self, row: Row, a: Array, w: Array, samples: Samples) -> dict[str, Timer]:
+    def _contenders(
+        self, row: Row, makers: Mapping[str, Callable[[], Peer]], check: Callable[[Any], None]
+    ) -> dict[str, Timer]:
         """The exact peers that may be the fastest. One trial cannot rank those that are close."""
         peers: dict[str, tuple[Timer, float]] = {}
-        for name in row.case.cpu_peers:
+        for name, make in makers.items():
             try:
-                peer = PEERS[name](a, w, ag.get_num_threads())
+                peer = make()
                 timer = wall_clock(peer.call)
                 trials = [timer.run(1)]
-                samples.check(peer.read(), row.case.format)
+                check(peer.read())
                 while sum(trials) < 5 * self.burst_seconds:
                     trials.append(timer.run(1))
             except ModuleNotFoundError as error:

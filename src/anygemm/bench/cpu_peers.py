@@ -16,7 +16,7 @@ class Peer(NamedTuple):
     """`call` multiplies, into memory that `read` then returns as one matrix."""
 
     call: Callable[[], object]
-    read: Callable[[], Array]
+    read: Callable[[], Any]
 
 
 def _numkong(a: Array, w: Array, threads: int) -> Peer:
@@ -63,27 +63,40 @@ def _blas(a: Array, w: Array, threads: int) -> Peer:
 
 def _onnxruntime(a: Array, w: Array, threads: int, *, signed_weights: bool) -> Peer:
     """int8 as uint8 with a zero point of 128. Signed weights are faster, but saturate on chips without VNNI."""
-    import onnxruntime
-    from onnx import TensorProto, helper, numpy_helper
-
     a, out = a.view(np.uint8) ^ 128, np.empty((len(a), len(w)), np.int32)
     b, b_zero = (w.T, np.array(0, np.int8)) if signed_weights else (w.T.view(np.uint8) ^ 128, np.array(128, np.uint8))
     constants = {"b": np.ascontiguousarray(b), "a_zero": np.array(128, np.uint8), "b_zero": b_zero}
+    return _onnx_node("MatMulInteger", a, constants, out, threads)
+
+
+def matmul_nbits(a: Array, codes: Array, scales: Array, threads: int) -> Peer:
+    """onnxruntime on int4 weights, at the accuracy level that quantizes `a` to int8. Its codes are ours plus 8."""
+    (n, groups), k = scales.shape, a.shape[1]
+    constants = {"b": (codes ^ 0x88).reshape(n, groups, -1), "scales": scales.ravel()}
+    options = {"domain": "com.microsoft", "K": k, "N": n, "bits": 4, "block_size": k // groups, "accuracy_level": 4}
+    return _onnx_node("MatMulNBits", a, constants, np.empty((len(a), n), np.float32), threads, **options)
+
+
+def _onnx_node(name: str, a: Array, constants: dict[str, Array], out: Array, threads: int, **attributes: Any) -> Peer:
+    import onnxruntime
+    from onnx import helper, numpy_helper
+
     graph = helper.make_graph(
-        [helper.make_node("MatMulInteger", ["a", *constants], ["out"])],
+        [helper.make_node(name, ["a", *constants], ["out"], **attributes)],
         "product",
-        [helper.make_tensor_value_info("a", TensorProto.UINT8, a.shape)],
-        [helper.make_tensor_value_info("out", TensorProto.INT32, out.shape)],
+        [helper.make_tensor_value_info("a", helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)],
+        [helper.make_tensor_value_info("out", helper.np_dtype_to_tensor_dtype(out.dtype), out.shape)],
         [numpy_helper.from_array(value, name) for name, value in constants.items()],
     )
-    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
+    sets = [helper.make_opsetid("", 13), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, ir_version=8, opset_imports=sets)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.force_spinning_stop", "1")  # Or they spin through our turn.
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     binding = session.io_binding()
     binding.bind_cpu_input("a", a)
-    binding.bind_output("out", "cpu", 0, np.int32, out.shape, out.ctypes.data)
+    binding.bind_output("out", "cpu", 0, out.dtype.type, out.shape, out.ctypes.data)
 
     def run() -> Array:
         session.run_with_iobinding(binding)
@@ -109,12 +122,12 @@ def _in_parallel(tasks: Sequence[Callable[[], object]]) -> Callable[[], None]:
     return run
 
 
-# Each takes `a`, `w` and a thread count. uint8 arrays hold packed bits.
 def _matmul(a: Array, w: Array, threads: int) -> Peer:
     call = partial(np.matmul, a, w.T)
     return Peer(call, call)
 
 
+# Each takes `a`, `w` and a thread count. uint8 arrays hold packed bits.
 PEERS: dict[str, Callable[[Array, Array, int], Peer]] = {
     "NumKong": _numkong,
     "faiss": _faiss,

@@ -70,19 +70,20 @@ def converting_step(
     return SlotStep(job, SLOTS, useful_threads(math.prod(target.shape) / 2))
 
 
-def bind_int8_quantizing(scheme: Scheme, source: Storage, outputs: Mapping[str, Storage]) -> Binding | None:
+def bind_int8_quantizing(scheme: Scheme, arrays: Mapping[str, Storage]) -> Binding | None:
     """The native step from "source" to "codes" and "scale", if the scheme is plain int8 in runs of each row."""
+    source = arrays["source"]
     is_plain = scheme in (Scheme(Format.int8, scheme.block, Format.float32), RECIPES["mxint8"])
     if not is_plain or scheme.block[0] != 1 or source.packed_axis is not None or 0 in source.shape:
         return None
     *rows, columns = source.shape
     job = native.Quantizer(
-        source=matrix(with_rank(source, 2)),
+        source=matrix(source),
         columns=columns,
         group=columns if scheme.block[1] == WHOLE_AXIS else scheme.block[1],
         span=scheme.span,
         is_microscaled=scheme.is_microscaled,
-        rows=batch_axes(rows, [source, outputs["codes"], outputs["scale"]]),
+        rows=batch_axes(rows, [source, arrays["codes"], arrays["scale"]]),
     )
     return Binding([SlotStep(job, ("source", "codes", "scale"), useful_threads(math.prod(source.shape)))])
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from anygemm import cpu
-from anygemm.arrays.buffer import HOST, Buffer
+from anygemm.arrays.buffer import Buffer
 from anygemm.contract.program import Binding
 from anygemm.contract.rows import Formula
 from anygemm.contract.scaling import part_shape, scaling_of
@@ -45,8 +44,7 @@ class QuantizingProduct(Product):
         inputs = {"a" if name == "codes" else f"a.{name}": name for name in outputs}
 
         def bind() -> Binding:
-            natively = cpu.bind_int8_quantizing(scheme, source, outputs) if device == HOST else None
-            quantize = (natively or bind_quantizing(scheme, source, pointer, device, rows)).renamed({"source": "a"})
+            quantize = bind_quantizing(scheme, source, pointer, device, rows).renamed({"source": "a"})
             room = Binding(scratch={name: storage.extent[1] for name, storage in outputs.items()})
             return room.then(quantize).then(multiply().renamed(inputs))
 

@@ -19,8 +19,9 @@ template <class Real, class Combine>
 void combine_runs(const Matrix& numbers, Index row, Index size, Index column, Index count, Real* __restrict values,
                   Combine combine) {
     if (column + count <= size) {  // As for the scale of a row, which the epilogue meets once for every few sums.
-        Real only;
-        read_row(numbers, row, 0, 1, &only);
+        Real read;
+        read_row(numbers, row, 0, 1, &read);
+        const Real only = read;  // Its address is nobody's, so the loop vectorises.
         for (Index j = 0; j < count; ++j) values[j] = combine(values[j], only);
         return;
     }
