@@ -19,6 +19,7 @@ from anygemm.bench.cases import (
     StallCase,
     in_groups,
 )
+from anygemm.bench.cpu_cases import CPU_JOBS
 from anygemm.bench.suites import SUITES
 from anygemm.contract.preference import Preference
 from anygemm.errors import InvalidProblem
@@ -142,6 +143,7 @@ CASES: dict[Device, tuple[Case, ...]] = {
         *(case for suite in SUITES for case in suite.cases),
     ),
     "cpu": (
+        *CPU_JOBS,
         Case(Format.bin, 2048, 16384, 1024, 3.5, cpu_peers=("NumKong", "faiss"), avx512_target=1.0),
         Case(Format.int8, 2048, 2048, 2048, 1.2, cpu_peers=("NumKong",), avx512_target=1.0),
         Case(Format.int8, 2048, 2048, 2048, note="any peer", cpu_peers=_INT8_PEERS, avx512_target=1.0),

@@ -50,7 +50,7 @@ def as_suite_table(summaries: list[Record]) -> Table:
 def as_progress(row: Row) -> str:
     """The outcome of one case in a few words, so that an interrupted run has not been in vain."""
     if row.timing is None:
-        return f"FAILED: {row.error}"
+        return f"FAILED: {row.error}" if row.error else f"left out: {'; '.join(row.peer_faults)}"
     against = f"{row.timing.ratio:.2f}x {row.peer}" if row.timing.ratio else "no peer"
     return f"{duration(row.timing.seconds)}, {against}"
 
