@@ -115,7 +115,7 @@ public:
         if (const nb::object ladder = find(signature.open_key(name_, options, !first.is_none()))) {
             const int64_t rows = signature.rows();
             for (Py_ssize_t i = 0; !call && i < PyList_GET_SIZE(ladder.ptr()); ++i) {
-                const nb::handle each = PyList_GET_ITEM(ladder.ptr(), i);
+                const nb::object each = ladder[i];  // Another thread may be adding a rung.
                 const Call& rung = *nb::inst_ptr<Call>(each);
                 if (rung.least_rows <= rows && rows <= rung.most_rows) call = nb::borrow(each);
             }
@@ -139,12 +139,17 @@ public:
 
 private:
     nb::object find(const nb::object& key) const {
-        PyObject* const found = key ? PyDict_GetItemWithError(calls_.ptr(), key.ptr()) : nullptr;
+        PyObject* found = nullptr;
+#if defined(Py_GIL_DISABLED)  // Another thread could drop the entry before a borrowed one was counted.
+        if (key) PyDict_GetItemRef(calls_.ptr(), key.ptr(), &found);
+#else
+        if (key) found = Py_XNewRef(PyDict_GetItemWithError(calls_.ptr(), key.ptr()));
+#endif
         if (!found && PyErr_Occurred()) {
             if (!PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();
             PyErr_Clear();  // An unhashable option, which Python will name.
         }
-        return nb::borrow(found);
+        return nb::steal(found);
     }
 
     nb::dict calls_;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstring>
 #include <optional>
 
@@ -50,14 +51,16 @@ struct Gpu {
 // `load` waits for the compiler, and returns the function's handle and its GPU.
 struct LoadedKernel {
     nb::callable load;
-    Pointer function = 0;
+    std::atomic<Pointer> function{0};
     std::optional<Gpu> gpu;
+    nb::ft_mutex storing;
 
     explicit LoadedKernel(nb::callable load) : load(std::move(load)) {}
 
     void ensure_loaded() {
         if (function) return;
         const auto [handle, device] = nb::cast<std::pair<Pointer, Gpu>>(load());
+        const nb::ft_lock_guard lock(storing);
         if (!function) gpu = device, function = handle;  // Another thread may be launching it by now.
     }
 };
@@ -99,7 +102,7 @@ struct TensorMap {
     std::array<Formula, 2> box;
     int swizzle, promotion;
 
-    // Allocators hand out the same addresses again and again, so the last encoding is kept. The GIL guards it.
+    // Allocators hand out the same addresses again and again, so the last encoding is kept, if a GIL guards it.
     mutable std::pair<Pointer, int64_t> encoded_for{0, -1};
     mutable std::array<char, 128> encoded{};
 
@@ -112,7 +115,9 @@ struct TensorMap {
         // The zeros mean bytes, no interleaving, and zeros past the edges.
         const int status = gpu.encode_map(map, 0, 3, wanted.first, extents, strides.data(), box_sizes, steps, 0,
                                           swizzle, promotion, 0);
+#if !defined(Py_GIL_DISABLED)
         if (!status) encoded_for = wanted, std::copy_n(map, encoded.size(), encoded.begin());
+#endif
         return status;
     }
 };

@@ -1,6 +1,7 @@
 #include "views.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "dlpack.h"
 
@@ -94,23 +95,26 @@ struct Reader {
     int64_t library;
     const Torch* torch;
     nb::handle describe;
+    const Reader* next;
 };
 
-std::vector<Reader>& readers = *new std::vector<Reader>;
+// A list that only grows, at its head, so that it is read without a lock where Python has no GIL.
+std::atomic<const Reader*> readers{nullptr};
 PyTypeObject* coded_type = nullptr;
 
 void add_reader(nb::handle type, nb::handle library, const Torch* torch, nb::handle describe) {
-    readers.push_back({type.inc_ref(), int64_t(library.inc_ref().ptr()), torch, describe.inc_ref()});
+    auto* const reader =
+        new Reader{type.inc_ref(), int64_t(library.inc_ref().ptr()), torch, describe.inc_ref(), readers};
+    while (!readers.compare_exchange_weak(reader->next, reader)) continue;
 }
 
 }  // namespace
 
 bool read_view(PyObject* array, View& view, bool is_new) {
-    const auto found = std::find_if(readers.begin(), readers.end(), [&](const Reader& each) {
-        return each.type.ptr() == reinterpret_cast<PyObject*>(Py_TYPE(array));
-    });
-    if (found == readers.end()) return false;
-    const Reader reader = *found;  // Python may run, and add another.
+    const Reader* found = readers;
+    while (found && found->type.ptr() != reinterpret_cast<PyObject*>(Py_TYPE(array))) found = found->next;
+    if (!found) return false;
+    const Reader& reader = *found;
     view.library = reader.library;
     try {
         const bool is_read = reader.torch      ? reader.torch->read(array, view, is_new)
