@@ -20,7 +20,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 set(launcher src/anygemm/native/launcher)
 set(native src/anygemm/cpu/native)
-nanobind_add_module(_native NOMINSIZE
+nanobind_add_module(_native NOMINSIZE FREE_THREADED
   ${launcher}/calls.cpp ${launcher}/launches.cpp ${launcher}/module.cpp ${launcher}/signature.cpp ${launcher}/views.cpp
   ${native}/bindings.cpp ${native}/convert.cpp ${native}/decode.cpp ${native}/dispatch.cpp ${native}/encode.cpp
   ${native}/epilogue.cpp ${native}/groups.cpp ${native}/nest.cpp ${native}/pack.cpp ${native}/pool.cpp

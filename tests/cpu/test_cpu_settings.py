@@ -1,6 +1,7 @@
 """Settings, threads, forks and signals."""
 
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -163,3 +164,23 @@ def test_layers_run_on_pytorchs_threads_and_survive_a_fork():
         print(os.waitpid(child, 0)[1], works())
     """
     assert run_python(code, OMP_NUM_THREADS="3", ANYGEMM_NUM_THREADS="") == ["True", "0", "0", "True"]
+
+
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="this Python always has a GIL")
+def test_free_threaded_python_keeps_the_gil_off_while_threads_share_the_cache():
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+
+        def work(seed):
+            rng = np.random.default_rng(seed)
+            for turn in range(400):
+                a = rng.integers(-9, 9, (rng.integers(1, 9), 64), np.int8)
+                assert (ag.matmul(a, ag.cast(a, "int5").T) == a.astype(int) @ a.T).all()
+                if turn % 50 == 0:
+                    ag.set_num_threads(2)  # This empties the cache.
+
+        with ThreadPoolExecutor(6) as threads:
+            list(threads.map(work, range(6)))
+        print(sys._is_gil_enabled())
+    """
+    assert run_python(code) == ["False"]

@@ -81,7 +81,7 @@ struct LaneCodes {
     static constexpr int byte_planes = per_lane / 4;
     static INLINED Integers bytes(Codes codes, int plane, std::uint32_t sign) {
         constexpr int field = lane_bits / 4;
-        constexpr bool flips_last = Isa::moves_bytes_freely;  // Masking and flipping are then one instruction.
+        constexpr bool flips_last = sizeof(Codes) == 64;  // AVX-512 masks and flips in one instruction.
         if constexpr (!flips_last) codes ^= signs(sign);
         if constexpr (field < 8 && Isa::moves_bytes_freely) {
             constexpr auto firsts =

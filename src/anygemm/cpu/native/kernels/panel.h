@@ -175,72 +175,91 @@ __attribute__((noinline)) const float* turn_groups(const float* from, Index stri
     return to;
 }
 
-constexpr int least_panel_group = 16, panel_padding = 128;
+constexpr int least_panel_group = 16, panel_padding = 128, longest_step = 512;
+
+// How the weights of one width fill a panel.
+struct Unpacking {
+    void (*unpack)(const Byte*, Index, Index, Index, Index, int, Byte*);
+    int bits, span;
+};
+
+// One panel, from `column` and `k` on. Meanwhile it prefetches the codes at `next`, and a too if that is new.
+template <class Tiles>
+void multiply_panel(const Block& block, Unpacking codes, Index column, Index k, Index count, const Byte* next,
+                    bool is_a_new) {
+    constexpr int width = Tiles::columns, most_depth = Tiles::depth_bytes + longest_step;
+    constexpr int most_groups = Tiles::most_group ? (Tiles::depth_bytes + panel_padding) / least_panel_group + 16 : 1;
+    alignas(64) Byte panel[most_depth * width];
+    alignas(64) float terms[3][most_groups * width];
+    const Index lines = smaller(width, block.columns - column), left = block.depth * Tiles::number_bytes - k;
+    const Index unit = Tiles::most_group                ? block.group
+                       : Tiles::step_bytes < codes.span ? codes.span
+                                                        : Tiles::step_bytes;
+    const Index units = (count + unit - 1) / unit, first_group = k / unit;
+    codes.unpack(block.b + column * block.b_stride + k * codes.bits / 8, block.b_stride, lines, left, units * unit,
+                 block.sign, panel);
+
+    Block part = block;
+    part.b = panel, part.depth = units * unit / Tiles::number_bytes, part.accumulate = block.accumulate || k > 0;
+    if constexpr (Tiles::most_group > 0) {
+        const auto turned = [&](const float* from, float* to) {
+            if (!from) return from;
+            return turn_groups<typename Tiles::Isa, width>(from + column * block.scales_stride + first_group,
+                                                           block.scales_stride, lines, units, to);
+        };
+        part.scales = turned(block.scales, terms[0]), part.zeros = turned(block.zeros, terms[1]);
+        part.offsets = turned(block.offsets, terms[2]);
+    }
+    const auto prefetch = [](const Byte* line, Index bytes) {
+        for (Index byte = 0; byte < bytes; byte += 64) __builtin_prefetch(line + byte, 0, 2);
+    };
+    const Index tiles = (block.rows + Tiles::rows - 1) / Tiles::rows, share = (width + tiles - 1) / tiles;
+    for (Index row = 0, line = 0; row < block.rows; row += Tiles::rows) {
+        part.rows = smaller(Tiles::rows, block.rows - row), part.a = block.a + row * block.a_stride + k;
+        part.sums = static_cast<float*>(block.sums) + row * block.sums_stride + column;
+        if constexpr (Tiles::most_group > 0) {
+            const Index at = row * block.a_groups_stride + first_group;
+            part.a_starts = block.a_starts + at, part.a_sums = block.a_sums + at;
+            part.a_scales = block.a_scales ? block.a_scales + at : nullptr;
+        }
+        for (const Index end = smaller(line + share, width); line < end; ++line)
+            prefetch(next + line * block.b_stride, count * codes.bits / 8);
+        for (Index i = Tiles::rows; is_a_new && i < smaller(2 * Tiles::rows, block.rows - row); ++i)
+            prefetch(part.a + i * block.a_stride, count);
+        Tiles::multiply(part);
+    }
+}
 
 // Here K is counted in the bytes of a. Numbers of two bytes pass through as two codes of 8 bits.
-template <class Tiles, int Bits>
-void multiply_panels(const Block& block) {
-    using Isa = typename Tiles::Isa;
-    constexpr int width = Tiles::columns, most_depth = Tiles::depth_bytes;
-    constexpr int most_groups = Tiles::most_group ? most_depth / least_panel_group : 1;
-    alignas(64) Byte panel[most_depth * width];
-    alignas(64) float scales[3][most_groups * width];
-    const Index bytes = block.depth * Tiles::number_bytes, tiles = (block.rows + Tiles::rows - 1) / Tiles::rows;
-    constexpr int span = LaneCodes<Isa, Bits>::span;
-    const Index unit = Tiles::most_group ? block.group : Tiles::step_bytes < span ? span : Tiles::step_bytes;
-
-    Tiles::enter(block);
+template <class Tiles>
+__attribute__((noinline)) void walk_panels(const Block& block, Unpacking codes) {
+    constexpr int width = Tiles::columns;
+    const Index bytes = block.depth * Tiles::number_bytes;
+    const auto codes_at = [&](Index column, Index k) { return block.b + column * block.b_stride + k * codes.bits / 8; };
     // Many rows stay in the cache while all the columns pass. For few, it matters more that b is read in long runs.
     const Index swath = block.rows > 64 ? block.columns : width;
+    Tiles::enter(block);
     for (Index left = 0; left < block.columns; left += swath) {
-        for (Index k = 0; k < bytes; k += most_depth) {
-            for (Index column = left, right = smaller(left + swath, block.columns); column < right; column += width) {
-                const Index lines = smaller(width, block.columns - column);
-                const Index count = smaller(most_depth, bytes - k), padded = (count + unit - 1) / unit * unit;
-                const Byte* const codes = block.b + column * block.b_stride + k * Bits / 8;
-                unpack_panel<Isa, Bits, width, Tiles::signed_codes>(codes, block.b_stride, lines, bytes - k, padded,
-                                                                    block.sign, panel);
-
-                Block part = block;
-                part.b = panel, part.depth = padded / Tiles::number_bytes, part.accumulate = block.accumulate || k > 0;
-                const Index first_group = Tiles::most_group ? k / unit : 0;
-                if constexpr (Tiles::most_group > 0) {
-                    const auto turned = [&](const float* from, float* to) {
-                        if (!from) return from;
-                        return turn_groups<Isa, width>(from + column * block.scales_stride + first_group,
-                                                       block.scales_stride, lines, padded / unit, to);
-                    };
-                    part.scales = turned(block.scales, scales[0]), part.zeros = turned(block.zeros, scales[1]);
-                    part.offsets = turned(block.offsets, scales[2]);
-                }
-
-                // Each tile fetches its share of the next panel's codes.
-                const Byte* const next = column + width < right ? codes + width * block.b_stride
-                                         : k + count < bytes ? block.b + left * block.b_stride + (k + count) * Bits / 8
-                                                             : block.b + right * block.b_stride;
-                const Index share = (width + tiles - 1) / tiles;
-                for (Index row = 0, line = 0; row < block.rows; row += Tiles::rows) {
-                    for (const Index end = smaller(line + share, width); line < end; ++line) {
-                        for (int byte = 0; byte < most_depth * Bits / 8; byte += 64)
-                            __builtin_prefetch(next + line * block.b_stride + byte, 0, 2);
-                    }
-                    part.rows = smaller(Tiles::rows, block.rows - row), part.a = block.a + row * block.a_stride + k;
-                    part.sums = static_cast<float*>(block.sums) + row * block.sums_stride + column;
-                    if constexpr (Tiles::most_group > 0) {
-                        const Index at = row * block.a_groups_stride + first_group;
-                        part.a_starts = block.a_starts + at, part.a_sums = block.a_sums + at;
-                        part.a_scales = block.a_scales ? block.a_scales + at : nullptr;
-                    }
-                    for (Index i = Tiles::rows; column == left && row + i < block.rows && i < 2 * Tiles::rows; ++i) {
-                        for (Index byte = 0; byte < count; byte += 64)
-                            __builtin_prefetch(part.a + i * block.a_stride + byte, 0, 2);
-                    }
-                    Tiles::multiply(part);
-                }
+        const Index right = smaller(left + swath, block.columns);
+        for (Index k = 0, count; k < bytes; k += count) {
+            count =
+                bytes - k > Tiles::depth_bytes + panel_padding ? Tiles::depth_bytes : bytes - k;  // No sliver is left.
+            for (Index column = left; column < right; column += width) {
+                const Byte* const next = column + width < right ? codes_at(column + width, k)
+                                         : k + count < bytes    ? codes_at(left, k + count)
+                                                                : codes_at(right, 0);
+                multiply_panel<Tiles>(block, codes, column, k, count, next, column == left);
             }
         }
     }
     Tiles::leave();
+}
+
+template <class Tiles, int Bits>
+void multiply_panels(const Block& block) {
+    using Isa = typename Tiles::Isa;
+    walk_panels<Tiles>(
+        block, {unpack_panel<Isa, Bits, Tiles::columns, Tiles::signed_codes>, Bits, LaneCodes<Isa, Bits>::span});
 }
 
 // Puts the bytes of a in the order in which each lane's codes come out.
