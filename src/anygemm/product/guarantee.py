@@ -12,12 +12,14 @@ from anygemm.arrays.buffer import Buffer
 from anygemm.arrays.coded import describe
 from anygemm.contract.accuracy import Accuracy, Exact
 from anygemm.contract.descriptor import GemmDescriptor
+from anygemm.contract.fields import grown
 from anygemm.contract.scaling import Scaling
 from anygemm.errors import InvalidProblem
 from anygemm.formats.table import Format
 from anygemm.runtime.site import to_host
 
 
+@grown
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PrecisionGuarantee:
     """The arithmetic of a plan, and a bound on each element's error.
