@@ -34,7 +34,7 @@ _SHORT_LINE_BYTES = 512
 _ROWS_AGAINST_KEPT_B = 64
 _TASKS_PER_THREAD = 4
 _SUMS_BYTES = 64 << 10  # Panel kernels take all that a thread has, since larger blocks unpack less.
-_PANEL_BLOCK_ROWS, _PANEL_TASK_COLUMNS = 512, 256
+_PANEL_BLOCK_ROWS, _PANEL_TASK_COLUMNS = 256, 256
 _LEAST_MIRRORED_BYTES = 1024
 _WHOLE_STEPS = 1024  # A multiple of every narrow kernel's step, and of its panels' depth.
 
@@ -270,7 +270,7 @@ class NestEngine:
             task_columns=round_up(max(task_columns, 1), _COLUMN_STEP),
             keeps_b=self._caches.keeps_b and self._problem.m > self._block_rows,
             # Where b is read across, long runs of each of its rows matter more than balance.
-            tasks_per_thread=1 if feed.across else _TASKS_PER_THREAD,
+            tasks_per_thread=1 if feed.across else 2 if feed.has_panels else _TASKS_PER_THREAD,
             pieces_per_round=self._pieces_per_round if self._may_share_slots(lines) else 1,
             mirrors=self._may_mirror(a, b),
         )

@@ -12,6 +12,8 @@ namespace anygemm {
 namespace {
 
 constexpr Index column_step = 64;  // A multiple of every tile's width, and whole bytes of a packed result.
+constexpr Index copied_bytes = 16 << 10;
+constexpr Index unpacking_rows = 32;  // Unpacking a panel takes about as long as multiplying so many rows by it.
 
 // Too large for some systems' stacks. Only the pages that a thread touches take memory.
 Byte* own_sums() {
@@ -58,13 +60,20 @@ struct Side {
         return panels(piece) + operand.panel_bytes + line * groups->line_bytes();
     }
 
+    // Long lines that are only copied are shared out more finely.
+    Index task_lines() const {
+        const bool is_copy =
+            shape.width == 1 && std::abs(operand.matrix.row_stride) >= std::abs(operand.matrix.column_stride);
+        return is_copy ? std::clamp<Index>(copied_bytes / shape.bytes(), 4, 64) : lines_per_task(shape.width);
+    }
+
     // How many tasks the largest of these pieces needs.
     Index pack_tasks(const Piece* pieces, Index first, Index end) const {
         Index most = 0;
         for (Index piece = first; piece < end; ++piece) {
             if (!is_packed(pieces, piece)) most = std::max<Index>(most, lines_of(pieces[piece]).count);
         }
-        return divide_up(most, lines_per_task(shape.width));
+        return divide_up(most, task_lines());
     }
 
     bool is_packed(const Piece* pieces, Index piece) const {
@@ -76,8 +85,7 @@ struct Side {
 
     void run_pack_task(const Piece* pieces, Index piece, Index task, Index k) const {
         const Lines lines = lines_of(pieces[piece]);
-        const Index first = task * lines_per_task(shape.width),
-                    count = std::min<Index>(lines_per_task(shape.width), lines.count - first);
+        const Index first = task * task_lines(), count = std::min<Index>(task_lines(), lines.count - first);
         if (count <= 0 || is_packed(pieces, piece)) return;
         Byte* const to = panels(piece) + first / shape.width * shape.bytes();
         std::int64_t* const sums = operand.sum_factor ? line_sums(piece) + first : nullptr;
@@ -135,7 +143,9 @@ public:
         const Index wanted = team.size() == 1 ? 1 : divide_up(team.size() * nest_.tasks_per_thread, end - first);
         // Blocks are of even height, and shorter than the cache allows where there are too few columns to share out.
         Index blocks = divide_up(rows, nest_.block_rows);
-        if (nest_.access == Access::packed || kernel_.row_step > 1)
+        if (kernel_.row_step > 1)
+            blocks = panel_blocks(rows, blocks, divide_up(columns, column_step) * (end - first), team.size());
+        if (nest_.access == Access::packed)
             blocks = std::max(blocks, divide_up(wanted, divide_up(columns, column_step)));
         const Index height = round_up(divide_up(rows, blocks), row_step());
         blocks = divide_up(rows, height);
@@ -151,6 +161,18 @@ public:
 
 private:
     Index row_step() const { return std::max(kernel_.rows, kernel_.row_step); }
+
+    // Each block of rows unpacks the panels again, so rows are cut further only if that lets the threads finish sooner.
+    Index panel_blocks(Index rows, Index fewest, Index panels, int threads) const {
+        const auto time = [&](Index blocks) {
+            return divide_up(blocks * panels, threads) *
+                   (round_up(divide_up(rows, blocks), row_step()) + unpacking_rows);
+        };
+        Index best = fewest;
+        for (Index blocks = fewest + 1; blocks < fewest + threads; ++blocks)
+            best = time(blocks) < time(best) ? blocks : best;
+        return best;
+    }
 
     static std::optional<ByteGroups> byte_groups(const Nest& nest) {
         const Kernel& kernel = nest.kernel;
