@@ -9,9 +9,9 @@ import anygemm as ag
 
 
 @pytest.fixture(autouse=True)
-def _needs_the_instruction(instruction_set):
-    if instruction_set not in ("amx", "avx512_bf16"):
-        pytest.skip(f"{instruction_set} multiplies bfloat16 as float32")
+def _needs_the_instruction(every_set):
+    if every_set not in ("amx", "avx512_bf16"):
+        pytest.skip(f"{every_set} multiplies bfloat16 as float32")
 
 
 @pytest.mark.parametrize(

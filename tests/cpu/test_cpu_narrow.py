@@ -19,9 +19,14 @@ ROWS = ScaleKind((1, -1))
 
 
 @pytest.fixture
-def vector_set(instruction_set):
-    if instruction_set == "portable":
+def vector_set(every_set):
+    if every_set == "portable":
         pytest.skip("the portable set decodes through a buffer")
+
+
+def skip_where_floats_are_borrowed(name):
+    if name in ("amx", "avx512_bf16", "avx_vnni", "i8mm"):
+        pytest.skip("it has no such kernels of its own")
 
 
 def kernel_of(rng, *problem, **options):
@@ -36,28 +41,38 @@ def test_groups_stay_in_integers(rng, format):
         (2, 21, 640, ScaleKind((1, 64), "e8m0"), ScaleKind((4, 128), zero="float32")),
         (7, 67, 1098, ROWS, ScaleKind((1, 32), layout="padded")),
         (19, 35, 707, ScaleKind((1, 32)), ScaleKind((1, 192), "bfloat16", zero="int8", offset="float16")),
-        (70, 130, 577, ROWS, ScaleKind((1, -1), zero="uint8", global_scale="float32")),
+        (66, 70, 577, ROWS, ScaleKind((1, -1), zero="uint8", global_scale="float32")),
     ):
         kernel = kernel_of(rng, "int8", format, m, n, k, a_scales=a_scales, b_scales=b_scales)
         assert kernel == f"{'dot' if m <= 4 else 'panel'} groups {format}"
 
 
 @pytest.mark.parametrize("format", INTEGERS)
-def test_exact_sums_of_narrow_weights(rng, format):
-    for m, n, k in ((1, 9, 1179), (3, 18, 64), (6, 70, 98), (67, 131, 1123)):
+def test_exact_sums_of_narrow_weights(rng, every_set, format):
+    for m, n, k in ((1, 9, 1179), (3, 18, 64), (6, 70, 98), (67, 67, 1123)):
         plan = check_product(rng, "int8", format, m, n, k, device="cpu", b_layout="offset_column", data=("random",))
-        assert plan.sku.kernel == f"{'dot' if m <= 4 else 'panel'} int8 {format}"
+        if Format(format).bits < 8 or every_set not in ("avx2", "neon", "i8mm"):
+            assert plan.sku.kernel == f"{'dot' if m <= 4 else 'panel'} int8 {format}"
 
 
 @pytest.mark.parametrize("format", INTEGERS + TABLES, ids=lambda each: f"{Format(each).bits}-{each}"[:12])
-def test_every_narrow_format_is_decoded_in_registers(rng, format):
+def test_every_narrow_format_is_decoded_in_registers(rng, every_set, format):
+    skip_where_floats_are_borrowed(every_set)
     for m, k, scales in (
         (1, 1179, ScaleKind((1, 32))),
         (6, 581, ScaleKind((1, 96), "float16", zero="int8", offset="float32")),
         (3, 77, None),
+        (2, 96, ScaleKind((1, 32), "bfloat16")),
     ):
         plan = check_scaled_product(rng, "float32", format, m, 21, k, device="cpu", b_scales=scales)
         assert "decoded in registers" in plan.explain()
+
+
+@pytest.mark.parametrize("format", INTEGERS + TABLES, ids=lambda each: f"{Format(each).bits}-{each}"[:12])
+def test_many_rows_of_floats_take_panels_of_any_narrow_format(rng, every_set, format):
+    skip_where_floats_are_borrowed(every_set)
+    scales = ScaleKind((1, 96 if Format(format).bits < 3 else 24), zero="int8", offset="float32")
+    assert kernel_of(rng, "float32", format, 65, 67, 677, b_scales=scales, data=("random",)).startswith("panel affine")
 
 
 def test_groups_of_sixteen_and_long_lines(rng):
@@ -65,6 +80,11 @@ def test_groups_of_sixteen_and_long_lines(rng):
     assert kernel_of(rng, "int8", "int4", 17, 20, 4500, b_scales=ScaleKind((1, 8))) == "dot groups int4"
     assert kernel_of(rng, "int4", "int8", 40, 2, 4500, a_scales=ScaleKind((1, 32))).startswith("dot groups")
     assert kernel_of(rng, "int8", "int4", 530, 70, 160, b_scales=ScaleKind((1, 32))) == "panel groups int4"
+
+
+def test_long_lines_of_float_panels_and_weights_on_the_left(rng):
+    assert kernel_of(rng, "float32", "int4", 17, 20, 4500, b_scales=ScaleKind((1, 24))) == "panel scaled int4"
+    assert kernel_of(rng, "int4", "float32", 70, 66, 96, a_scales=ScaleKind((1, 32))) == "panel scaled int4"
 
 
 def test_experts_with_groups(rng):

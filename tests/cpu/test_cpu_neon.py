@@ -30,7 +30,9 @@ STREAMS = [
     if (kind, product, name[-4:]) != ("dot", "float32", "int4")
 ]
 STREAMS += ["neon dot xor bin", "neon dot and bin"]
-FLOATS = [f"neon dot scaled {kind}{bits}" for kind in ("whole", "table") for bits in WIDTHS]
+FLOATS = [
+    f"neon {kind} scaled {name}{bits}" for kind in ("dot", "panel") for name in ("whole", "table") for bits in WIDTHS
+]
 FLOATS += [f"neon dot scaled {name}" for name in ("mirrored6", "mirrored7", "mirrored8", "e4m3", "e5m2")]
 BYTES = [
     f"{name} {kind} {product} whole{bits}"

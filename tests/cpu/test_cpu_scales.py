@@ -49,7 +49,7 @@ def test_row_and_column_scales_keep_the_integer_kernels(rng, instruction_set, fo
 def test_blocks_cross_the_pieces_of_both_routes(rng, monkeypatch, layout):
     monkeypatch.setattr(blas, "PIECE_BYTES", 20_000)
     monkeypatch.setattr(nest, "PIECE_BYTES", 20_000)
-    options = {"a_scales": ScaleKind((3, 20)), "b_scales": ScaleKind((50, 7), zero="int8"), "b_layout": layout}
+    options = {"a_scales": ScaleKind((3, 21)), "b_scales": ScaleKind((50, 7), zero="int8"), "b_layout": layout}
     assert kernel_of(rng, "e4m3", "int4", 261, 259, 61, **options) == "numpy.matmul"
     assert kernel_of(rng, "e4m3", "int4", 131, 259, 61, **options).startswith("tile")
 

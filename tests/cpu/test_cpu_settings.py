@@ -19,9 +19,9 @@ def operands(rng, m=200, n=330, k=500):
     return a, b, a.astype(np.float64) @ b.astype(np.float64)
 
 
-def test_a_forced_instruction_set_is_the_one_that_runs(rng, instruction_set):
+def test_a_forced_instruction_set_is_the_one_that_runs(rng, every_set):
     a, b, _ = operands(rng)
-    assert ag.get_instruction_set() == ag.plan(a, b).sku.architecture == instruction_set
+    assert ag.get_instruction_set() == ag.plan(a, b).sku.architecture == every_set
 
 
 def test_bad_settings_name_the_cause():
@@ -153,10 +153,12 @@ def test_layers_run_on_pytorchs_threads_and_survive_a_fork():
     code = """
         import os, torch, anygemm.torch
         torch.set_num_threads(3)
-        layer = ag.torch.Linear(ag.quantize(torch.ones(512, 512), "int4", block=(1, 32)), activations="int8")
-        x = torch.ones(512, 512)
+        ag.set_num_threads(1)
+        layer = ag.torch.Linear(ag.quantize(torch.ones(512, 512), "int4", block=(1, 32)))
+        ag.set_num_threads(3)
+        x = torch.ones(4, 512)  # So few rows are one round of tasks, which no earlier stall can move to our own pool.
         works = lambda: bool(((layer(x) - 512).abs() < 0.01).all())
-        x + x
+        torch.ones(512, 512) + 1
         before = len(os.listdir("/proc/self/task"))
         print(works(), len(os.listdir("/proc/self/task")) - before, flush=True)
         if (child := os.fork()) == 0:

@@ -25,8 +25,11 @@ _DEPTH_PER_STREAMED_ROW = 4  # Shorter sums are mostly the reduction at their en
 # Packing narrow weights as float32 multiplies their size, so long lines of them are streamed for more rows.
 _NARROW_STREAMED_ROWS, _DEPTH_PER_NARROW_ROW = 64, 16
 DOT_ROWS = 4  # More rows repay a panel kernel's unpacking.
+_FLOAT_DOT_ROWS = 16  # Unpacking to floats takes longer.
 _PANEL_ROWS, _LEAST_PANEL_BYTES = 256, 512  # With more rows and shorter lines, storing the result is most of the work.
 _LEAST_PANEL_COLUMNS = 16
+# Beyond so many rows, these sets' other kernels are faster on two full bytes.
+_SPLIT_ROWS = {"avx2": 0, "neon": 32, "i8mm": 32}
 _LONGEST_GROUP = 1 << 16  # A kernel finds a lane's group in float32.
 
 _SAME_BITS = {Format.tf32: Format.float32, Format.uint64: Format.int64}
@@ -95,7 +98,8 @@ def in_bytes(problem: GemmDescriptor, instruction_set: str) -> Feed | None:
     kind = "panel" if problem.m > DOT_ROWS and problem.n >= _LEAST_PANEL_COLUMNS else "dot"
     if product_name(problem) == "int8":
         found = look_for_kernel(instruction_set, f"{kind} int8 whole{b.bits}")
-        if not found or not _suits_panels(problem, 1):
+        is_split = found and b.bits == 8 and problem.m > _SPLIT_ROWS.get(found.instruction_set, math.inf)
+        if not found or is_split or not _suits_panels(problem, 1):
             return None
         return Feed(found._replace(name=f"{kind} int8 {b}"), native.Access.in_place, sign=_sign_of(b))
     group = _common_group(problem, a_scaling, b_scaling)
@@ -126,16 +130,24 @@ def _suits_panels(problem: GemmDescriptor, number_bytes: int) -> bool:
     return problem.m <= _PANEL_ROWS or problem.k * number_bytes >= _LEAST_PANEL_BYTES
 
 
-def _decoded_to_floats(problem: GemmDescriptor, instruction_set: str) -> Feed | None:
+def in_float_panels(problem: GemmDescriptor, instruction_set: str) -> Feed | None:
+    """The kernel, if any, that decodes narrow weights a panel at a time, where there are rows enough to repay that."""
+    is_slow = problem.b_format.bits > 5 and not _is_whole(problem)
+    if product_name(problem) != "float32" or problem.m <= (_NARROW_STREAMED_ROWS if is_slow else _FLOAT_DOT_ROWS):
+        return None
+    return _decoded_to_floats(problem, instruction_set, "panel") if problem.n >= _LEAST_PANEL_COLUMNS else None
+
+
+def _decoded_to_floats(problem: GemmDescriptor, instruction_set: str, kind: str = "dot") -> Feed | None:
     format, scaling = problem.b_format, early_scalings(problem)[1]
     if format.bits > 8 or not _is_readable(problem) or not (group := _common_group(problem, None, scaling)):
         return None
     families = ["whole"] if _is_whole(problem) else _table_kinds(format)
-    names = [f"dot scaled {each}" for each in (format, *(f"{family}{format.bits}" for family in families))]
+    names = [f"{kind} scaled {each}" for each in (format, *(f"{family}{format.bits}" for family in families))]
     if not (found := look_for_kernel(instruction_set, *names, group=group)):
         return None
     terms = "float32" if not scaling else "affine" if is_affine(scaling) else "scaled"
-    name = f"dot {terms} {format if format.is_named else f'{format.bits}-bit table'}"
+    name = f"{kind} {terms} {format if format.is_named else f'{format.bits}-bit table'}"
     return Feed(found._replace(name=name), native.Access.scaled, group=group, sign=_sign_of(format))
 
 

@@ -36,7 +36,6 @@ _TASKS_PER_THREAD = 4
 _SUMS_BYTES = 64 << 10  # Panel kernels take all that a thread has, since larger blocks unpack less.
 _PANEL_BLOCK_ROWS, _PANEL_TASK_COLUMNS = 256, 256
 _LEAST_MIRRORED_BYTES = 1024
-_WHOLE_STEPS = 1024  # A multiple of every narrow kernel's step, and of its panels' depth.
 
 _TRANSPOSED_FIELDS = [1, 0, 2, 3, 4, COLUMN, COLUMNS, ROW, ROWS, *range(COLUMNS + 1, FIELDS)]
 _TRANSPOSED_ORDERS: dict[Order, Order] = {"row": "column", "column": "row", "strided": "strided"}
@@ -206,7 +205,7 @@ class NestEngine:
             columns, depth = (min(columns, line), depth) if feed.across else (columns, min(depth, line))
         elif feed.access is native.Access.scaled and feed.group < self._problem.k:
             most = feed.group * native.MOST_TERMS_AT_ONCE // (64 if feed.has_panels else 16)
-            step = math.lcm(feed.group, _WHOLE_STEPS if feed.has_panels else self._kernel.depth_step)
+            step = math.lcm(feed.group, 8 if feed.has_panels else self._kernel.depth_step)
             depth = min(depth, most // step * step)
         return rows, columns, depth
 

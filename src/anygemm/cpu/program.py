@@ -18,7 +18,7 @@ from anygemm.contract.sku import KernelSku, gemm_sku
 from anygemm.cpu.arithmetic import product_name
 from anygemm.cpu.blas import BlasEngine, blas_takes
 from anygemm.cpu.engine import ROW, ROWS, Engine, Pieces, whole_products
-from anygemm.cpu.feeding import DOT_ROWS, in_bfloat16, in_bytes, most_streamed_rows
+from anygemm.cpu.feeding import DOT_ROWS, in_bfloat16, in_bytes, in_float_panels, most_streamed_rows
 from anygemm.cpu.nest import NestEngine, transpose
 from anygemm.cpu.scales import SCALE_ROUNDINGS, early_scalings
 from anygemm.cpu.small import SmallEngine, is_small
@@ -155,12 +155,15 @@ def _choose(descriptor: GemmDescriptor, instruction_set: str) -> Engine | SmallE
     transposed = n < m and may_transpose
     streams = 0 < (n if transposed else m) <= most_streamed_rows(descriptor) and min(m, n) > 0
 
-    # Kernels that take narrow numbers as they are come first. Only groups repay writing a wide result across its rows.
-    has_groups = any(early_scalings(descriptor))
-    orders = [transposed] if streams else [False, *[True] * (has_groups and may_transpose)]
-    for turned in orders if min(m, n) else ():
-        problem = transpose(descriptor) if turned else descriptor
-        if feed := in_bytes(problem, instruction_set) or in_bfloat16(problem, instruction_set):
+    # The kernels for narrow numbers come first. Where the other way round suits them better, only groups repay it.
+    finders, (a_groups, b_groups) = (in_bytes, in_bfloat16, in_float_panels), early_scalings(descriptor)
+    attempts = [(streams and transposed, find) for find in finders]
+    if streams and transposed and b_groups:
+        attempts.append((False, in_bytes))
+    elif not streams and may_transpose and a_groups:
+        attempts += [(True, find) for find in finders]
+    for turned, find in attempts if min(m, n) else ():
+        if feed := find(transpose(descriptor) if turned else descriptor, instruction_set):
             return NestEngine(descriptor, instruction_set, transposed=turned, feed=feed)
 
     if m == n == 1 and descriptor.k >= _BLAS_DOT_DEPTH and not descriptor.scaled and not descriptor.grouped:

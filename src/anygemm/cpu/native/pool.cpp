@@ -179,6 +179,27 @@ std::atomic<const OpenMp*> lender{nullptr};
 bool is_forked = false;
 thread_local bool has_borrowed = false;
 
+// OpenMP waits for every thread, even one that has no task. On a busy machine, or one that is slow to wake threads,
+// that can take milliseconds. Our own pool never waits for an absent thread, so it then takes over for a while.
+class Stalls {
+public:
+    using Clock = std::chrono::steady_clock;
+
+    bool is_recent() const { return Clock::now() < until_; }
+
+    void note(Clock::duration worked, Clock::duration waited) {
+        const bool stalled = waited > worked + 1ms;
+        rest_ = stalled ? std::clamp<Clock::duration>(4 * rest_, 50ms, 2s) : rest_ - rest_ / 8;
+        if (stalled) until_ = Clock::now() + rest_;
+    }
+
+private:
+    Clock::duration rest_{0};
+    Clock::time_point until_;
+};
+
+thread_local Stalls stalls;
+
 // A child has no workers, and GNU's runtime would wait for its own for ever, unless they ended before the fork.
 void before_fork() {
     constexpr int soft = 1;
@@ -224,15 +245,19 @@ bool Team::run(Index count, void (*call)(const void*, Index), const void* closur
     Pool& workers = *pool;
     const int helpers = int(std::min<Index>(size_, count)) - 1;
     Job job(call, closure, count, helpers + 1);
-    if (const OpenMp* const openmp = helpers > 0 && borrowed_ ? lender.load() : nullptr) {
+    if (const OpenMp* const openmp = helpers > 0 && borrowed_ && !stalls.is_recent() ? lender.load() : nullptr) {
         bool finished = true;
         has_borrowed = true;
+        const auto start = Clock::now();
+        Clock::duration worked{0};
         openmp->run(borrowed_, [&](int seat) {
-            if (seat == 0)
-                finished = job.work(0, [this] { return should_stop(); });
-            else if (seat <= helpers)
-                job.work(seat, [] { return false; });
+            if (seat > 0 && seat <= helpers) job.work(seat, [] { return false; });
+            if (seat > 0) return;
+            const auto begun = Clock::now();
+            finished = job.work(0, [this] { return should_stop(); });
+            worked = Clock::now() - begun;
         });
+        stalls.note(worked, Clock::now() - start - worked);
         return finished;
     }
     const bool shared = helpers > 0 && workers.try_start(job, helpers);

@@ -83,6 +83,8 @@ struct NibbleTableProduct {
     static Sum total(Vector sum, const Byte*, Index) { return Avx2::total(sum); }
 };
 
+constexpr float int4_values[] = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+constexpr float uint4_values[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 constexpr float e2m1_values[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
 
 template <>
@@ -108,6 +110,8 @@ using Groups = GroupTiles<Avx2, std::conditional_t<Bits <= 4, NibbleSteps, ByteS
 
 template <int Bits>
 using Exact = PlainTiles<Avx2, ByteSteps<Avx2, Bits <= 7 ? 7 : 8>, 4, 2>;
+
+using FloatTiles = PlainTiles<Avx2, Float32, 6, 2>;
 
 // Bits, by table. For the nibbles a0 and a1 of two rows, entry b of a 16-byte table holds count(a0 op b) in its low
 // half and count(a1 op b) in its high half. A vector holds one nibble of 32 columns, so one vpshufb does 256 pairs.
@@ -218,6 +222,10 @@ constexpr Kernel kernels[] = {
     small_kernel<Avx2, Float64>("small float64", "vfmadd231pd", Number::float64),
     NARROW_FLOAT_KERNELS(Avx2, "vfmadd231ps"),
     float_kernel<Avx2, Stepwise<Avx2, Dots<Avx2>::E2m1>>("dot scaled e2m1", "vfmadd231ps"),
+    float_kernel<Avx2, Stepwise<Avx2, NibbleTableProduct<int4_values>>, true>("dot scaled int4", "vfmadd231ps"),
+    float_kernel<Avx2, Stepwise<Avx2, NibbleTableProduct<uint4_values>>, true>("dot scaled uint4", "vfmadd231ps"),
+    float_kernel<Avx2, Stepwise<Avx2, MixedProduct<Avx2, Bytes<Avx2, true>>>, true>("dot scaled int8", "vfmadd231ps"),
+    FLOAT_PANEL_KERNELS(FloatTiles, "vfmadd231ps"),
     NARROW_BYTE_KERNELS(Avx2, "vpmaddubsw"),
     PANEL_KERNELS(Exact, Groups, "vpmaddubsw"),
     STREAM_KERNELS(Avx2, "vfmadd231ps", "vpmaddwd"),

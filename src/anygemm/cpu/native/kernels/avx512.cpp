@@ -71,6 +71,7 @@ constexpr Kernel kernels[] = {
     float_kernel<Vbmi, ByteTables<6, 2>>("dot scaled short6", "vfmadd231ps"),
     float_kernel<Vbmi, ByteTables<7, 2>>("dot scaled short7", "vfmadd231ps"),
     float_kernel<Vbmi, ByteTables<8, 2>>("dot scaled short8", "vfmadd231ps"),
+    float_kernel<Vbmi, ByteTables<8, 2>>("dot scaled e4m3", "vfmadd231ps"),
     float_kernel<Vbmi, ByteTables<7, 4>>("dot scaled table7", "vfmadd231ps"),
     float_kernel<Vbmi, ByteTables<8, 4>>("dot scaled table8", "vfmadd231ps"),
     BYTE_KERNELS_OF(3, Vbmi, "vpdpbusd"),

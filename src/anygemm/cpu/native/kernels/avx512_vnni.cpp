@@ -24,6 +24,8 @@ using Groups = GroupTiles<Avx512, ByteSteps<Avx512, 8>, 6, 4>;
 template <int>
 using Exact = PlainTiles<Avx512, ByteSteps<Avx512, 8>, 6, 4>;
 
+using FloatTiles = PlainTiles<Avx512, Float32, 6, 4>;
+
 constexpr Kernel kernels[] = {
     tile_kernel<UnsignedBySigned<Avx512>, 6, 4>("tile int8", "vpdpbusd", Number::byte, true),
     tile_kernel<MultiplyThenAdd<std::uint64_t, 64>, 8, 2>("tile int64", "vpmullq", Number::uint64),
@@ -32,6 +34,7 @@ constexpr Kernel kernels[] = {
     small_kernel<Avx512, Float32>("small float32", "vfmadd231ps", Number::float32),
     small_kernel<Avx512, Float64>("small float64", "vfmadd231pd", Number::float64),
     NARROW_FLOAT_KERNELS(Avx512, "vfmadd231ps"),
+    FLOAT_PANEL_KERNELS(FloatTiles, "vfmadd231ps"),
     NARROW_BYTE_KERNELS(Avx512, "vpdpbusd"),
     PANEL_KERNELS(Exact, Groups, "vpdpbusd"),
     STREAM_KERNELS(Avx512, "vfmadd231ps", "vpdpwssd"),

@@ -70,7 +70,7 @@ struct LaneCodes {
     static INLINED Codes read(const Byte* codes) { return spread(load<Integers>(codes)); }
 
     // Codes past `count` are 0.
-    static INLINED Codes read_first(const Byte* codes, int count) {
+    static INLINED Codes read_first(const Byte* codes, int count, Byte* = nullptr) {
         constexpr auto firsts = from_lanes<Integers>([](int lane) { return lane * lane_bits; });
         const Integers used = count * Bits - firsts, stream = Isa::load_first(codes, (count * Bits + 7) / 8);
         const Unsigned mask = (((Unsigned{} + 1) << Unsigned(used & 31)) - 1) | Unsigned(used >= 32);

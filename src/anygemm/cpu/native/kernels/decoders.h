@@ -77,26 +77,43 @@ struct Table : LaneDecoder<Isa, Bits> {
     Floats tables[shared][vectors];
 };
 
+// Where a look-up is one quick instruction, it beats the arithmetic.
+template <class Isa, int Bits>
+constexpr bool looks_up_integers = Bits <= (Vectors<Isa>::lanes == 16  ? 5
+                                            : Vectors<Isa>::lanes == 8 ? 2
+                                                                       : 0);
+
+template <class Isa, int Bits>
+using IntegerDecoder = std::conditional_t<looks_up_integers<Isa, Bits>, Table<Isa, Bits>, Whole<Isa, Bits>>;
+
 // A format's own decoder from stream.h. Its lanes reach across a step, so a whole step has one scale.
 template <class Isa, class Product>
 struct Stepwise {
     using Floats = typename Isa::Floats;
-    static constexpr int bits = Product::bits, step = Product::step, step_bytes = step * bits / 8;
+    static constexpr int bits = Product::bits, step = 32, step_bytes = step * bits / 8;
     static constexpr int span = step, reach = step, planes = step / Vectors<Isa>::lanes;
     static constexpr void (*arrange)(Byte*, Index) = Product::arrange;
-    struct Codes {
-        Floats values[planes];
-    };
+    using Codes = const Byte*;
 
     explicit Stepwise(const Block&) {}
 
-    static INLINED Codes read(const Byte* codes) { return __builtin_bit_cast(Codes, Product::along(codes)); }
-    static Codes read_first(const Byte* codes, int count) {
-        Byte copy[step_bytes] = {};
-        std::memcpy(copy, codes, (count * bits + 7) / 8);
-        return read(copy);
+    static INLINED Codes read(const Byte* codes) { return codes; }
+    static INLINED Codes read_first(const Byte* codes, int count, Byte* room) {
+        for (int i = 0; i < step_bytes; i += sizeof(Floats)) {
+            const Index left = (count * bits + 7) / 8 - i;
+            store(room + i,
+                  left > 0 ? Isa::load_first(codes + i, smaller(left, sizeof(Floats))) : typename Isa::Integers{});
+        }
+        return room;
     }
-    static INLINED Floats value(const Codes& codes, int plane) { return codes.values[plane]; }
+    static INLINED Floats value(Codes codes, int plane) {
+        constexpr int together = Product::step / Vectors<Isa>::lanes;
+        struct Decoded {
+            Floats values[together];
+        };
+        return __builtin_bit_cast(Decoded, Product::along(codes + plane / together * Product::step * bits / 8))
+            .values[plane % together];
+    }
 };
 
 }  // namespace

@@ -78,26 +78,36 @@ struct FloatRows : Codec {
                      const Index (&at)[Columns]) const {
         constexpr bool affine = Kind == Terms::affine;
         const auto input = [&](int i, int plane) { return load<Floats>(a[i] + plane * sizeof(Floats)); };
-        Floats scales[Columns], zeros[Columns] = {}, partials[Columns];
-        UNROLLED for (int j = 0; j < Columns; ++j) {
-            if constexpr (Rows > 1) scales[j] = groups.spread(block.scales + at[j]);
-            if (affine && block.zeros) zeros[j] = groups.spread(block.zeros + at[j]);
-        }
-        // One row scales each lane's sum, which is the least work. More rows share the cost of scaling the weights.
-        UNROLLED for (int plane = 0; plane < Codec::planes; ++plane) {
-            UNROLLED for (int j = 0; j < Columns; ++j) {
-                const Floats weights = affine ? this->value(codes[j], plane) - zeros[j] : this->value(codes[j], plane);
-                if constexpr (Rows == 1) {
-                    partials[j] = plane ? Isa::fma(partials[j], input(0, plane), weights) : input(0, plane) * weights;
-                } else {
-                    UNROLLED for (int i = 0; i < Rows; ++i) sums[i][j] =
-                        Isa::fma(sums[i][j], input(i, plane), weights * scales[j]);
+        // With registers enough, four rows share each vector of a between their columns.
+        constexpr int together = Rows > 2 && Vectors<Isa>::lanes == 16 ? Columns : 1;
+        UNROLLED for (int first = 0; first < Columns; first += together) {
+            Floats scales[together], zeros[together], partial = {};
+            UNROLLED for (int j = 0; j < together; ++j) {
+                scales[j] = groups.spread(block.scales + at[first + j]);
+                zeros[j] = affine && block.zeros ? groups.spread(block.zeros + at[first + j]) : Floats{};
+            }
+            const Byte* lines[Rows];
+            UNROLLED for (int i = 0; i < Rows; ++i) {
+                lines[i] = a[i];
+                // Where a's vectors cannot all stay in registers, they are read again, and not spilled.
+                if (together == 1 && Rows * Codec::planes > Vectors<Isa>::lanes) asm volatile("" : "+r"(lines[i]));
+            }
+            // One row scales each lane's sum, which is the least work. More rows share the cost of scaling the weights.
+            UNROLLED for (int plane = 0; plane < Codec::planes; ++plane) {
+                Floats weights[together];
+                UNROLLED for (int j = 0; j < together; ++j) {
+                    weights[j] = this->value(codes[first + j], plane);
+                    if (affine) weights[j] -= zeros[j];
+                    if (Rows > 1) weights[j] *= scales[j];
+                }
+                UNROLLED for (int i = 0; i < Rows; ++i) {
+                    Floats own = load<Floats>(lines[i] + plane * sizeof(Floats));
+                    if (Rows == 1) partial = plane ? Isa::fma(partial, own, weights[0]) : own * weights[0];
+                    UNROLLED for (int j = 0; Rows > 1 && j < together; ++j) sums[i][first + j] =
+                        Isa::fma(sums[i][first + j], own, weights[j]);
                 }
             }
-        }
-        if constexpr (Rows == 1) {
-            UNROLLED for (int j = 0; j < Columns; ++j) sums[0][j] =
-                Isa::fma(sums[0][j], partials[j], groups.spread(block.scales + at[j]));
+            if (Rows == 1) sums[0][first] = Isa::fma(sums[0][first], partial, scales[0]);
         }
         if (!affine || !block.offsets) return;
         UNROLLED for (int i = 0; i < Rows; ++i) {
@@ -180,9 +190,10 @@ __attribute__((noinline)) void narrow_rows(const Block& given, const Product& or
                                            Index end, Index gap) {
     using Sum = std::conditional_t<Kind == Terms::exact, std::uint32_t, float>;
     using Vector = typename Lanes<Sum, sizeof(typename Isa::Floats)>::Vector;
-    constexpr int Columns = Rows == 1 ? 4 : 2, step = Product::step, step_bytes = Product::step_bytes;
+    constexpr int Columns = Rows <= 2 ? 4 : 2, step = Product::step, step_bytes = Product::step_bytes;
     constexpr int prefetch_bytes = 1024;
-    const Block block = given;  // Copies, which no store can alias.
+    alignas(64) Byte room[Columns][64];  // For a decoder that copies the end of a line.
+    const Block block = given;           // Copies, which no store can alias.
     const Product product = original;
     const GroupCursor<Isa, Product> start(Kind == Terms::exact ? step : block.group, block.depth);
 
@@ -208,7 +219,7 @@ __attribute__((noinline)) void narrow_rows(const Block& given, const Product& or
                 UNROLLED for (int j = 0; j < Columns; ++j) codes[j] = Product::read(lines[j] + byte);
             } else {
                 UNROLLED for (int j = 0; j < Columns; ++j) codes[j] =
-                    Product::read_first(lines[j] + byte, int(smaller(left, step)));
+                    Product::read_first(lines[j] + byte, int(smaller(left, step)), room[j]);
                 groups.stop_at_last();
             }
             product.template add<Kind>(sums, block, a, a_at, codes, groups, at);
@@ -241,6 +252,8 @@ void multiply_narrow(const Block& block) {
                 for (const Index half : {Index(0), 2 * quarter})
                     narrow_rows<Isa, Product, Kind, 4>(block, product, row, half + column, half + end, quarter);
             }
+            for (; row + 1 < block.rows; row += 2)
+                narrow_rows<Isa, Product, Kind, 2>(block, product, row, column, end, quarter);
         }
         for (; row < block.rows; ++row) narrow_rows<Isa, Product, Kind, 1>(block, product, row, column, end, quarter);
     }
@@ -275,14 +288,9 @@ constexpr Kernel byte_kernel(const char* name, const char* instruction) {
         return narrow_kernel<Product>(name, instruction, multiply_groups<Isa, Product, true>, Number::byte);
 }
 
-// Only AVX-512 has a look-up that is as cheap as arithmetic.
-template <class Isa, int Bits>
-constexpr bool looks_up_integers = Vectors<Isa>::lanes == 16 && Bits <= Isa::table_bits;
-
 // clang-format off
 #define FLOAT_KERNELS_OF(bits, Isa, fma) \
-    float_kernel<Isa, std::conditional_t<looks_up_integers<Isa, bits>, Table<Isa, bits>, Whole<Isa, bits>>, true>( \
-        "dot scaled whole" #bits, fma), \
+    float_kernel<Isa, IntegerDecoder<Isa, bits>, true>("dot scaled whole" #bits, fma), \
     float_kernel<Isa, Table<Isa, bits>, looks_up_integers<Isa, bits>>("dot scaled table" #bits, fma)
 
 #define NARROW_FLOAT_KERNELS(Isa, fma) \

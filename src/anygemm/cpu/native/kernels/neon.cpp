@@ -47,6 +47,8 @@ using Groups = GroupTiles<Neon, ByteSteps<Neon, Bits <= 7 ? 7 : 8>, 4, 4>;
 template <int Bits>
 using Exact = PlainTiles<Neon, ByteSteps<Neon, Bits <= 7 ? 7 : 8>, 4, 4>;
 
+using FloatTiles = PlainTiles<Neon, Float32, 4, 4>;
+
 constexpr Kernel kernels[] = {
     tile_kernel<CountBits<Xor>, 4, 4>("tile xor", "cnt", Number::bits),
     tile_kernel<CountBits<And>, 4, 4>("tile and", "cnt", Number::bits),
@@ -56,6 +58,7 @@ constexpr Kernel kernels[] = {
     small_kernel<Neon, Float32>("small float32", "fmla", Number::float32),
     small_kernel<Neon, Float64>("small float64", "fmla", Number::float64),
     NARROW_FLOAT_KERNELS(Neon, "fmla"),
+    FLOAT_PANEL_KERNELS(FloatTiles, "fmla"),
     NARROW_BYTE_KERNELS(Neon, "sdot"),
     PANEL_KERNELS(Exact, Groups, "sdot"),
     STREAM_KERNELS(Neon, "fmla", "smlal"),

@@ -1,23 +1,13 @@
 // Kernels for many rows that still read the weights where they lie. They unpack a panel of them into the first-level
-// cache, as [depth / 4 bytes][columns][4 bytes], and multiply every row by it.
+// cache, and multiply every row by it.
 //
 // A `Tiles` class multiplies up to `rows` lines of a by one panel, whose scales are [groups][columns].
 #pragma once
 
-#include "codes.h"
+#include "unpacking.h"
 
 namespace anygemm {
 namespace {
-
-template <class Isa, int Count>
-INLINED void transpose(typename Isa::Integers (&vectors)[Count]) {
-    UNROLLED for (int round = 1; round < Count; round *= 2) {
-        Pair<typename Isa::Integers> zipped[Count / 2];
-        UNROLLED for (int i = 0; i < Count / 2; ++i) zipped[i] = Isa::zip(vectors[i], vectors[i + Count / 2]);
-        UNROLLED for (int i = 0; i < Count / 2; ++i) vectors[2 * i] = zipped[i].low,
-                                                                 vectors[2 * i + 1] = zipped[i].high;
-    }
-}
 
 // A `Step` of tile.h, with signed bytes in a and unsigned codes in b. A group's sum ends up with its `start` added.
 template <class Isa, int Bits>
@@ -49,6 +39,7 @@ struct TileShape {
 template <class Isa, class Step, int Rows, int Vectors>
 struct PlainTiles : TileShape<Isa, Rows, Vectors * anygemm::Vectors<Isa>::lanes> {
     static constexpr int number_bytes = 4 / Step::group;
+    static constexpr int depth_bytes = number_bytes == 4 && Vectors == 2 ? 1024 : 512;
 
     template <int Height = Rows>
     static void multiply(const Block& block) {
@@ -128,59 +119,15 @@ struct GroupTiles : TileShape<Isa, Rows, Vectors * anygemm::Vectors<Isa>::lanes>
     }
 };
 
-// Fills `padded` bytes of depth from lines that have `count` codes left. Columns past the last repeat it.
-template <class Isa, int Bits, int Width, bool Signed>
-__attribute__((noinline)) void unpack_panel(const Byte* first, Index stride, Index lines, Index count, Index padded,
-                                            int sign, Byte* panel) {
-    using Codes = LaneCodes<Isa, Bits>;
-    using Integers = typename Isa::Integers;
-    using Octets = typename Lanes<Byte, sizeof(Integers)>::Vector;
-    constexpr int lanes = Codes::lanes;
-    for (Index column = 0; column < Width; column += lanes) {
-        for (Index k = 0; k < padded; k += Codes::step) {
-            const auto line = [&](int i) { return first + smaller(column + i, lines - 1) * stride + k * Bits / 8; };
-            Integers words[lanes];
-            if (k + Codes::reach <= count) {
-                UNROLLED for (int i = 0; i < lanes; ++i) words[i] = Integers(Codes::read(line(i)));
-            } else {
-                UNROLLED for (int i = 0; i < lanes; ++i) words[i] =
-                    k < count ? Integers(Codes::read_first(line(i), int(smaller(count - k, Codes::step)))) : Integers{};
-            }
-            transpose<Isa>(words);
-            UNROLLED for (int i = 0; i < lanes; ++i) {
-                for (int plane = 0; plane < Codes::byte_planes; ++plane) {
-                    const auto bytes = Octets(Codes::bytes(typename Codes::Codes(words[i]), plane, sign));
-                    store(panel + (k + i * Codes::per_lane + 4 * plane) * Width + 4 * column,
-                          Signed ? bytes - Byte(sign) : bytes);
-                }
-            }
-        }
-    }
-}
-
-// From [lines][groups] to [groups][Width], in whole vectors of groups.
-template <class Isa, int Width>
-__attribute__((noinline)) const float* turn_groups(const float* from, Index stride, Index lines, Index groups,
-                                                   float* to) {
-    constexpr int lanes = Vectors<Isa>::lanes;
-    for (Index column = 0; column < Width; column += lanes) {
-        for (Index group = 0; group < groups; group += lanes) {
-            typename Isa::Integers words[lanes];
-            UNROLLED for (int i = 0; i < lanes; ++i) words[i] =
-                load<typename Isa::Integers>(from + smaller(column + i, lines - 1) * stride + group);
-            transpose<Isa>(words);
-            UNROLLED for (int i = 0; i < lanes; ++i) store(to + (group + i) * Width + column, words[i]);
-        }
-    }
-    return to;
-}
-
 constexpr int least_panel_group = 16, panel_padding = 128, longest_step = 512;
 
 // How the weights of one width fill a panel.
 struct Unpacking {
-    void (*unpack)(const Byte*, Index, Index, Index, Index, int, Byte*);
-    int bits, span;
+    void (*unpack)(const Block&, Index, Index, Index, Byte*);
+    int word_bits;  // The bits of codes that meet four bytes of a.
+    int span;       // The bytes of a that go together.
+
+    Index bytes_for(Index a_bytes) const { return a_bytes * word_bits / 32; }
 };
 
 // One panel, from `column` and `k` on. Meanwhile it prefetches the codes at `next`, and a too if that is new.
@@ -191,13 +138,13 @@ void multiply_panel(const Block& block, Unpacking codes, Index column, Index k, 
     constexpr int most_groups = Tiles::most_group ? (Tiles::depth_bytes + panel_padding) / least_panel_group + 16 : 1;
     alignas(64) Byte panel[most_depth * width];
     alignas(64) float terms[3][most_groups * width];
-    const Index lines = smaller(width, block.columns - column), left = block.depth * Tiles::number_bytes - k;
+    const Index lines = smaller(width, block.columns - column);
     const Index unit = Tiles::most_group                ? block.group
                        : Tiles::step_bytes < codes.span ? codes.span
                                                         : Tiles::step_bytes;
     const Index units = (count + unit - 1) / unit, first_group = k / unit;
-    codes.unpack(block.b + column * block.b_stride + k * codes.bits / 8, block.b_stride, lines, left, units * unit,
-                 block.sign, panel);
+    if (lines < width) std::memset(panel, 0, units * unit * width);  // Stale bytes could spell slow subnormal numbers.
+    codes.unpack(block, column, k, units * unit, panel);
 
     Block part = block;
     part.b = panel, part.depth = units * unit / Tiles::number_bytes, part.accumulate = block.accumulate || k > 0;
@@ -223,7 +170,7 @@ void multiply_panel(const Block& block, Unpacking codes, Index column, Index k, 
             part.a_scales = block.a_scales ? block.a_scales + at : nullptr;
         }
         for (const Index end = smaller(line + share, width); line < end; ++line)
-            prefetch(next + line * block.b_stride, count * codes.bits / 8);
+            prefetch(next + line * block.b_stride, codes.bytes_for(count));
         for (Index i = Tiles::rows; is_a_new && i < smaller(2 * Tiles::rows, block.rows - row); ++i)
             prefetch(part.a + i * block.a_stride, count);
         Tiles::multiply(part);
@@ -235,15 +182,15 @@ template <class Tiles>
 __attribute__((noinline)) void walk_panels(const Block& block, Unpacking codes) {
     constexpr int width = Tiles::columns;
     const Index bytes = block.depth * Tiles::number_bytes;
-    const auto codes_at = [&](Index column, Index k) { return block.b + column * block.b_stride + k * codes.bits / 8; };
+    const auto codes_at = [&](Index column, Index k) { return block.b + column * block.b_stride + codes.bytes_for(k); };
     // Many rows stay in the cache while all the columns pass. For few, it matters more that b is read in long runs.
     const Index swath = block.rows > 64 ? block.columns : width;
     Tiles::enter(block);
     for (Index left = 0; left < block.columns; left += swath) {
         const Index right = smaller(left + swath, block.columns);
         for (Index k = 0, count; k < bytes; k += count) {
-            count =
-                bytes - k > Tiles::depth_bytes + panel_padding ? Tiles::depth_bytes : bytes - k;  // No sliver is left.
+            const bool is_last = bytes - k <= Tiles::depth_bytes + panel_padding;  // It takes in a sliver.
+            count = is_last ? bytes - k : Tiles::depth_bytes;
             for (Index column = left; column < right; column += width) {
                 const Byte* const next = column + width < right ? codes_at(column + width, k)
                                          : k + count < bytes    ? codes_at(left, k + count)
@@ -258,8 +205,14 @@ __attribute__((noinline)) void walk_panels(const Block& block, Unpacking codes) 
 template <class Tiles, int Bits>
 void multiply_panels(const Block& block) {
     using Isa = typename Tiles::Isa;
-    walk_panels<Tiles>(
-        block, {unpack_panel<Isa, Bits, Tiles::columns, Tiles::signed_codes>, Bits, LaneCodes<Isa, Bits>::span});
+    constexpr auto unpack = unpack_codes<Isa, Bits, Tiles::columns, Tiles::number_bytes, Tiles::signed_codes>;
+    walk_panels<Tiles>(block, {unpack, 4 * Bits, LaneCodes<Isa, Bits>::span});
+}
+
+template <class Tiles, class Decoder>
+void multiply_float_panels(const Block& block) {
+    walk_panels<Tiles>(block,
+                       {unpack_values<typename Tiles::Isa, Decoder, Tiles::columns>, Decoder::bits, sizeof(float)});
 }
 
 // Puts the bytes of a in the order in which each lane's codes come out.
@@ -287,7 +240,20 @@ constexpr Kernel panel_kernel(const char* name, const char* instruction, Number 
     return kernel;
 }
 
+template <class Tiles, class Decoder>
+constexpr Kernel float_panel_kernel(const char* name, const char* instruction) {
+    Kernel kernel = stream_kernel(name, instruction, multiply_float_panels<Tiles, Decoder>, Number::float32);
+    kernel.b_group = Decoder::span, kernel.row_step = Tiles::row_step;
+    return kernel;
+}
+
 // clang-format off
+#define FLOAT_PANEL_KERNELS_OF(bits, Tiles, fma) \
+    float_panel_kernel<Tiles, IntegerDecoder<Tiles::Isa, bits>>("panel scaled whole" #bits, fma), \
+    float_panel_kernel<Tiles, Table<Tiles::Isa, bits>>("panel scaled table" #bits, fma)
+
+#define FLOAT_PANEL_KERNELS(Tiles, fma) FOR_EACH_WIDTH(FLOAT_PANEL_KERNELS_OF, Tiles, fma)
+
 #define PANEL_KERNELS_OF(bits, Exact, Groups, instruction) \
     panel_kernel<Exact<bits>, bits>("panel int8 whole" #bits, instruction), \
     panel_kernel<Groups<bits>, bits>("panel groups whole" #bits, instruction)
