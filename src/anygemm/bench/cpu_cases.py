@@ -54,7 +54,7 @@ def _job(
 
 
 def _smollm2(tokens: int, target: float, head: str | None = None) -> ModelCase:
-    sizes = {"layers": 30, "heads": 9, "cached_heads": 3, "vocabulary": 49152, "context": 512}
+    sizes: dict[str, Any] = {"layers": 30, "heads": 9, "cached_heads": 3, "vocabulary": 49152, "context": 512}
     peers = ("torch float32", "torch bfloat16")
     return ModelCase(Format.int4, tokens, 1536, 576, target, "SmolLM2-135M", cpu_peers=peers, head=head, **sizes)
 

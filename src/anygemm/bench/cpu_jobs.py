@@ -153,6 +153,6 @@ def _model(case: ModelCase) -> Job:
         generate = partial(model.generate, tokens, do_sample=False, pad_token_id=0, **counts)
         return Peer(generate if case.m == 1 else logits, logits)
 
-    peers = {"torch float32": partial(side, plain), "torch bfloat16": lambda: side(copy.deepcopy(plain).bfloat16())}
+    peers = {"torch float32": lambda: side(plain), "torch bfloat16": lambda: side(copy.deepcopy(plain).bfloat16())}
     check = partial(_check_close, side(plain).read(), _MODEL_SLACK)
     return Job(side(ours), peers, check, steps=_NEW_TOKENS if case.m == 1 else 1)
