@@ -34,7 +34,7 @@ def test_groups_that_suit_fewer_kernels(rng, instruction_set):
     assert kernel.startswith("dot float32" if instruction_set == "portable" else "dot scaled e2m1")
     kernel_of(rng, "float32", "uint4", 1, 19, 8256, b_scales=ScaleKind((1, -1), zero="int8"))
     kernel_of(rng, "uint4", "float32", 40, 2, 64, a_scales=ScaleKind((1, 32)), b_scales=ROWS)
-    for k, scales in ((100, ScaleKind((1, 32))), (1200, ScaleKind((1, 2), group_index="int32"))):
+    for k, scales in ((100, ScaleKind((1, 20))), (1200, ScaleKind((1, 2), group_index="int32"))):
         assert kernel_of(rng, "float32", "int4", 3, 19, k, b_scales=scales) == "dot float32 float32"
 
 
@@ -49,7 +49,7 @@ def test_row_and_column_scales_keep_the_integer_kernels(rng, instruction_set, fo
 def test_blocks_cross_the_pieces_of_both_routes(rng, monkeypatch, layout):
     monkeypatch.setattr(blas, "PIECE_BYTES", 20_000)
     monkeypatch.setattr(nest, "PIECE_BYTES", 20_000)
-    options = {"a_scales": ScaleKind((3, 20)), "b_scales": ScaleKind((50, 7), zero="int8"), "b_layout": layout}
+    options = {"a_scales": ScaleKind((3, 21)), "b_scales": ScaleKind((50, 7), zero="int8"), "b_layout": layout}
     assert kernel_of(rng, "e4m3", "int4", 261, 259, 61, **options) == "numpy.matmul"
     assert kernel_of(rng, "e4m3", "int4", 131, 259, 61, **options).startswith("tile")
 

@@ -12,12 +12,14 @@ from anygemm.arrays.buffer import Buffer
 from anygemm.arrays.coded import describe
 from anygemm.contract.accuracy import Accuracy, Exact
 from anygemm.contract.descriptor import GemmDescriptor
+from anygemm.contract.fields import grown
 from anygemm.contract.scaling import Scaling
 from anygemm.errors import InvalidProblem
 from anygemm.formats.table import Format
 from anygemm.runtime.site import to_host
 
 
+@grown
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PrecisionGuarantee:
     """The arithmetic of a plan, and a bound on each element's error.
@@ -35,6 +37,7 @@ class PrecisionGuarantee:
     bit_stable_on_same_hardware: bool
     _descriptor: GemmDescriptor = field(repr=False)
     _relative_sum_error: float = field(repr=False)
+    _flushes_subnormals: bool = field(default=False, repr=False)
 
     def error_bound(
         self,
@@ -93,6 +96,7 @@ class PrecisionGuarantee:
             accumulator=self.accumulator,
             bit_stable=self.bit_stable_on_same_hardware,
             relative_sum_error=self._relative_sum_error,
+            flushes_subnormals=self._flushes_subnormals,
         )
         return accuracy.bound(first, second, alpha, beta, c, bias, offsets, gate)
 
@@ -106,6 +110,7 @@ def guarantee_of(accuracy: Accuracy) -> PrecisionGuarantee:
         bit_stable_on_same_hardware=accuracy.bit_stable,
         _descriptor=accuracy.descriptor,
         _relative_sum_error=accuracy.relative_sum_error,
+        _flushes_subnormals=accuracy.flushes_subnormals,
     )
 
 

@@ -3,6 +3,9 @@
 import contextlib
 from typing import TYPE_CHECKING, Any
 
+import torch as _torch
+
+from anygemm.cpu import borrow_threads as _borrow_threads
 from anygemm.errors import Unsupported
 from anygemm.torch.exporting import export
 from anygemm.torch.linear import Linear
@@ -22,3 +25,6 @@ else:
         if name == "Config":
             return with_transformers("quantizer").Config  # It says what to install.
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_borrow_threads(_torch._C.__file__)
