@@ -14,7 +14,7 @@ import sys
 import time
 
 import numpy as np
-from support.searching import assert_best, assert_within, bit_scores, draw_bits
+from support.searching import assert_best, assert_nearly_best, assert_within, bit_scores, draw_bits, draw_vectors
 from support.variants import forced, kernels_for, traits
 
 import anygemm as ag
@@ -108,6 +108,16 @@ def search_checks():
             yield functools.partial(check_search, *case, ag.Preference(pipeline=pipeline))
     yield functools.partial(check_search, "hamming", 1030, 777, 256, None)
     yield check_index
+    for case in (("l2", 70, 10, "random"), ("cosine", 3, 10, "not_finite"), ("dot", 130, 1, "near_duplicates")):
+        yield functools.partial(check_floats, *case)
+
+
+def check_floats(metric, m, k, data):
+    """The certified scan with ids and a filter, its retries, and the matrix of scores."""
+    queries, rows = draw_vectors(np.random.default_rng(0), m, 3001, 50, data)
+    index, allowed = ag.Index(rows, metric=metric, device="cuda", ids=np.arange(3001)), np.arange(3001) % 3 > 0
+    assert_nearly_best(index.search(queries, k, among=np.flatnonzero(allowed)), queries, rows, k, metric, allowed)
+    assert ag.pairwise(queries, rows, metric=metric, device="cuda").shape == (m, 3001)
 
 
 def check_search(metric, m, n, length, preference):

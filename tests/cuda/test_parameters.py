@@ -3,12 +3,12 @@
 from pathlib import Path
 
 import pytest
-from support.kernels import launches_of, parameter_bytes, program_for
+from support.kernels import dense_operands, launches_of, parameter_bytes, program_for
 
 import anygemm as ag
 from anygemm import cuda
-from anygemm.contract.metrics import HAMMING
-from anygemm.contract.search import MergeDescriptor, SearchDescriptor
+from anygemm.contract.metrics import HAMMING, L2
+from anygemm.contract.search import GatherDescriptor, MarkDescriptor, MergeDescriptor, SearchDescriptor
 from anygemm.cuda import search
 from anygemm.cuda.runtime.compiler import machine_code
 from anygemm.formats.quantizing import RECIPES
@@ -49,6 +49,15 @@ def every_kind_of_launch():
         product = ag.GemmDescriptor(8, 5000, 256, "bin", "bin", b_layout="column")
         descriptor = SearchDescriptor(product=product, metric=HAMMING, k=5)
         yield from launches_of(search.select(descriptor, HOPPER, ag.Preference(pipeline=pipeline)))
+    product = ag.GemmDescriptor(4096, 5000, 256, "float32", "float32", b_layout="column")
+    for k in (1, 5):
+        program = search.select(SearchDescriptor(product=product, metric=L2, k=k), HOPPER, ag.Preference())
+        yield from program.bind(dense_operands(product)).steps
+    yield from search.gather(
+        GatherDescriptor(count=3, row_bytes=8, source_stride=8, destination_stride=8), HOPPER
+    ).steps
+    marking = MarkDescriptor(count=3, stride=8, format=ag.Format.int64, size=9, is_numbered=True)
+    yield from search.mark(marking, HOPPER).steps
     yield from search.count_rows(Storage.dense(ag.Format.bin, (9, 77)), HOPPER).steps
     yield from search.merge(
         MergeDescriptor(m=3, widths=(4, 5), k=5, metric=HAMMING, score_format=ag.Format.int32), HOPPER

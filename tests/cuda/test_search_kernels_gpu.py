@@ -18,7 +18,7 @@ from anygemm.contract.preference import Preference
 from anygemm.contract.scaling import Scaling
 from anygemm.contract.search import MergeDescriptor, SearchDescriptor
 from anygemm.cuda import search
-from anygemm.cuda.search import program as search_program
+from anygemm.cuda.search import rounds
 from anygemm.cuda.search.sampling import Sampling
 from anygemm.formats import codec
 from anygemm.formats.storage import Storage
@@ -75,7 +75,7 @@ def run(queries, rows, metric, k, preference, *, format="bin", counts=False, sca
     program = search.select(descriptor, cuda.target_of(0), preference)
     shape, rng = (len(queries), k) if k else (capacity,), np.random.default_rng(0)
     kinds = (shape, descriptor.score_format), (shape, "int64"), ((program.workspace_size,), "uint8")
-    buffers = [Guarded(*kind, device="cuda", rng=rng) for kind in (*kinds, (shape, "int64"), ((1,), "int64"))]
+    buffers = [Guarded(*kind, device="cuda", rng=rng) for kind in (*kinds, (shape, "int32"), ((1,), "int64"))]
     scores, indices, workspace, query_indices, count = (each.operand.data.ptr for each in buffers)
     row_counts = upload(rows.sum(1).astype(np.int32)) if counts else None
     at = {"a": a_memory.data.ptr, "b": b_memory.data.ptr, "scores": scores, "indices": indices}
@@ -105,7 +105,7 @@ def random_bits(rng, rows, length):
 
 
 def sample_with(monkeypatch, *row_steps, capacity):
-    monkeypatch.setattr(search_program, "choose_sampling", lambda *_: Sampling(row_steps, capacity))
+    monkeypatch.setattr(rounds, "choose_sampling", lambda *_: Sampling(row_steps, capacity))
 
 
 @pytest.mark.parametrize("metric", ["hamming", "tanimoto", "dot"])
@@ -114,6 +114,8 @@ def sample_with(monkeypatch, *row_steps, capacity):
     [
         (1, 40_000, 128, 10, False),
         (3, 1, 1, 1, False),
+        (2100, 1000, 256, 1, True),
+        (70, 515, 1024, 1, False),
         (17, 9001, 77, 1024, True),
         (100, 5003, 1024, 100, False),
         (300, 7001, 1024, 7, True),
@@ -159,7 +161,7 @@ def test_dot(preference, monkeypatch, format, m):
     check_top(queries, rows, "dot", 12, preference, format=format, order="row" if m == 2 else "column")
 
 
-@pytest.mark.parametrize("k", [5, 1000])
+@pytest.mark.parametrize("k", [1, 5, 1000])
 def test_nan_ranks_last_and_zeros_tie(preference, k):
     rng = np.random.default_rng(4)
     queries, rows = (rng.choice([-1.0, -0.0, 0.0, 1.0], (count, 8)) for count in (20, 1000))
@@ -197,7 +199,7 @@ def test_range(preference, metric, thresholds, m, n):
         matches = scores <= threshold if metric == "hamming" else scores >= threshold
         *results, (count,) = run(queries, rows, metric, None, preference, within=(threshold, capacity))
         found, indices, query_indices = (each[:count] for each in results)
-        places = query_indices, indices - INDEX_BASE
+        places = query_indices.astype(np.int64), indices - INDEX_BASE
         assert count == matches.sum()
         assert np.unique(places[0] * n + places[1]).size == min(count, capacity)
         assert matches[places].all()

@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from support.kernels import compile_cleanly, disassemble, launches_of
+from support.kernels import compile_cleanly, dense_operands, disassemble, launches_of, parameter_bytes
 
 from anygemm import cuda
 from anygemm.contract.descriptor import GemmDescriptor
@@ -50,6 +50,32 @@ def test_kernels_compile_with_no_spill(chip, m, metric, k, options, instruction)
     assert instruction in disassemble(cubins[f"search/{program.kernel.pipeline}.cuh"])
 
 
+@pytest.mark.parametrize(
+    ("chip", "m", "n", "metric", "k", "format", "options"),
+    [
+        ("sm_90", 1024, 2**20, "l2", 10, "float32", {"has_codes": True, "is_masked": True}),
+        ("sm_90", 2**20, 1024, "cosine", 1, "float16", {}),
+        ("sm_80", 3, 2**20, "dot", 10, "float32", {"has_codes": True, "pairs_dot": True}),
+        ("sm_120", 300, 5000, "dice", None, "bin", {"keeps_all": True}),
+    ],
+)
+def test_the_kernels_of_floats_and_matrices_compile_with_no_spill(chip, m, n, metric, k, format, options):
+    product = GemmDescriptor(m, n, 128, format, format, b_layout="column")
+    descriptor = SearchDescriptor(product=product, metric=METRICS[metric], k=k, **options)
+    program = search.select(descriptor, cuda.Target.named(chip), Preference())
+    for source, launch in {each.source: each for each in program.bind(dense_operands(product)).steps}.items():
+        assert parameter_bytes(compile_cleanly(source)) == launch.parameter_bytes
+
+
+@pytest.mark.parametrize(("m", "k"), itertools.product([1, 1024, 100_000], [1, 10, 1024]))
+def test_the_scratch_of_a_certified_scan_is_bounded(m, k):
+    product = GemmDescriptor(m, 10 * 2**20, 768, "float32", "float32", b_layout="column")
+    descriptor = SearchDescriptor(product=product, metric=METRICS["l2"], k=k, has_codes=True)
+    program = search.select(descriptor, cuda.Target.named("sm_90"), Preference())
+    assert program.sku.kernel.startswith("certified")
+    assert program.workspace_size <= 256 * 10**6
+
+
 @pytest.mark.parametrize("chip", ["sm_80", "sm_90", "sm_120"])
 def test_the_passes_that_stand_alone_compile(chip):
     target = cuda.Target.named(chip)
@@ -65,13 +91,13 @@ def test_scratch_is_bounded(m, n, k):
 
 
 def test_no_kernel_is_recompiled_for_other_sizes():
-    assert sources(select("sm_90", 2000, 5000, "hamming", 3)) == sources(select("sm_90", 9000, 10**7, "hamming", 500))
+    assert sources(select("sm_90", 2000, 5000, "hamming", 3)) <= sources(select("sm_90", 9000, 10**7, "hamming", 500))
 
 
 def test_few_queries_read_the_database_once():
     program = select("sm_90", 1, 2**24, "hamming", 10, counts=False)
     assert "count the bits of b" not in program.sku.passes
-    assert sum(1 / step for step in program.sampling.row_steps) < 1.02
+    assert sum(1 / step for step in program.rounds.sampling.row_steps) < 1.02
 
 
 @pytest.mark.parametrize("rows", [1, 2, 1024, 1025, 3073, 99_991, 2**31 - 2**16])

@@ -14,9 +14,10 @@ from anygemm.cuda.parameters import ceil_div
 # Primes, so that a period in the data seldom hides its best rows from a sample.
 _RATIOS = (3, 5, 7, 11, 13, 17, 23, 31, 43, 61, 83, 127, 179, 251)
 _TIES = 256  # A limit's own tile may add all of its columns.
-# The cost model, in microseconds of an H100: one scan's launches, and one candidate.
+# The cost model, in microseconds of an H100: one scan's launches, one candidate, and one key of the first scan.
 _SCAN_TIME = 30.0
 _CANDIDATE_TIME = 1e-4
+_KEY_TIME = 1.2e-5
 
 
 class Sampling(NamedTuple):
@@ -31,11 +32,10 @@ def choose_sampling(queries: int, rows: int, k: int, whole_time: float, most_cap
 
     def time(sampling: Sampling) -> float:
         sizes = [ceil_div(rows, step) for step in sampling.row_steps]
-        candidates = sizes[0] + sum(k * size / earlier for earlier, size in itertools.pairwise(sizes))
+        candidates = sum(k * size / earlier for earlier, size in itertools.pairwise(sizes))
         # A few queries leave most of the GPU idle, so their candidates take no less time than those of many.
-        return (
-            whole_time * sum(sizes) / rows + _SCAN_TIME * len(sizes) + _CANDIDATE_TIME * max(queries, 64) * candidates
-        )
+        keeping = max(queries, 64) * (_KEY_TIME * sizes[0] + _CANDIDATE_TIME * candidates)
+        return whole_time * sum(sizes) / rows + _SCAN_TIME * len(sizes) + keeping
 
     samplings = [each for ratio in _RATIOS for each in _samplings(rows, k, ratio)]
     fitting = [each for each in samplings if each.capacity <= most_capacity]

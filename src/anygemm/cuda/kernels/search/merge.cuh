@@ -13,7 +13,9 @@ struct Parameters {
   i64 queries;
 };
 
-INLINE bool precedes(Score score, Index index, Score other_score, Index other_index) {
+// Missing results are alike, so `wins_ties` orders them.
+INLINE bool precedes(Score score, Index index, Score other_score, Index other_index, bool wins_ties) {
+  if (index < 0 || other_index < 0) return index >= 0 || (other_index < 0 && wins_ties);
   const bool is_nan = score != score, other_is_nan = other_score != other_score;
   if (is_nan != other_is_nan) return other_is_nan;
   if (is_nan || score == other_score) return index < other_index;
@@ -34,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_c
   i64 low = 0, high = other.width;
   while (low < high) {
     const i64 middle = (low + high) / 2, at = query * other.width + middle;
-    if (precedes(other.scores[at], other.indices[at], score, index)) low = middle + 1;
+    if (precedes(other.scores[at], other.indices[at], score, index, !in_first)) low = middle + 1;
     else high = middle;
   }
   if (const i64 place = position + low; place < merged.width) {

@@ -11,7 +11,7 @@ struct Parameters {
 INLINE void compute(const Parameters& parameters, int index) {
   const Problem& problem = parameters.operands.problem;
   Consumer<ScanOrder> consumer(parameters.operands, index);
-  Scanner<TILE_N> scanner(parameters.search, parameters.whole, problem.n, shared + SLABS_OFFSET + index * TILE_N * 4);
+  Scanner<TILE_N> scanner(parameters.search, parameters.whole, problem.n, shared + SLABS_OFFSET + index * TILE_N * sizeof(Term));
   ScanOrder order(problem);
 
   // With a short K a tile is over before a load returns, so its terms are fetched during the tile before.
