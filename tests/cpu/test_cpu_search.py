@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 from support.kernels import run_at
+from support.searching import assert_nearly_best, draw_vectors
 
 import anygemm as ag
+from anygemm import reference
 from anygemm.contract.metrics import METRICS
 from anygemm.contract.search import MergeDescriptor, SearchDescriptor
 from anygemm.cpu import search
-from anygemm.cpu.search import program
+from anygemm.cpu.search import keeping
 
 
 def exact_scores(queries, rows, metric):
@@ -80,7 +82,7 @@ def test_nan_is_last_and_the_zeros_are_equal():
 
 
 def test_queries_take_several_passes_when_their_lists_are_too_large(rng, monkeypatch):
-    monkeypatch.setattr(program, "LISTS_BYTES", 3000)
+    monkeypatch.setattr(keeping, "LISTS_BYTES", 3000)
     check_bits(rng.random((101, 99)) < 0.5, rng.random((2345, 99)) < 0.5, 11, "tanimoto")
 
 
@@ -140,3 +142,20 @@ def test_range(rng, metric):
         assert len(indices) == expected.sum()
         np.testing.assert_array_equal(matched, expected)
         np.testing.assert_array_equal(found, scores[owners, indices])
+
+
+@pytest.mark.parametrize("bits", [64, 128, 256, 512])
+def test_short_codes(rng, instruction_set, bits):
+    for m, n, metric in ((1, 4099, "hamming"), (24, 2100, "tanimoto"), (3, 15, "hamming")):
+        check_bits(rng.random((m, bits)) < 0.5, rng.random((n, bits)) < 0.5, 10, metric)
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine", "dot"])
+def test_floats(rng, instruction_set, metric):
+    for length, data in ((5, "far"), (16, "not_finite"), (45, "near_duplicates"), (130, "any_size")):
+        queries, rows = draw_vectors(rng, 35, 1301, length, data)
+        index = ag.Index(rows, metric=metric)
+        for m, k in ((1, 10), (35, 1), (35, 10), (6, 1301)):
+            assert_nearly_best(index.search(queries[:m], k), queries[:m], rows, k, metric)
+        wide = ag.pairwise(queries.astype(np.float64), rows, metric=metric)
+        np.testing.assert_allclose(wide, reference.scores(queries, rows, metric), rtol=1e-9)

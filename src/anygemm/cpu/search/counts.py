@@ -1,4 +1,4 @@
-"""The set bits of each row, as its product with a row of ones."""
+"""Each row's sum of squares. For bits, that is its product with a row of ones."""
 
 from __future__ import annotations
 
@@ -9,14 +9,18 @@ from anygemm.contract.layout import Layout
 from anygemm.contract.operand import Operand
 from anygemm.contract.program import Binding, HostStep, run_on_host
 from anygemm.cpu.program import CpuProgram
+from anygemm.cpu.search.vectors import reader
 from anygemm.cpu.settings import get_instruction_set
 from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
 
 
 def count_rows(rows: Storage) -> Binding:
-    """Counts the bits of each row of a `bin` matrix."""
+    """Sums the squares of each row of small integers."""
     n, k = rows.shape
+    if rows.format is not Format.bin:
+        read = reader(Operand(rows), "bits")
+        return Binding([HostStep(lambda at, *_: read(at).sum_squares(n, at["counts"]))])
     if rows.packed_axis == -1 and k % 8 == 0:
         rows = rows._replace(bitorder="little")  # Whole bytes count the same in either order.
     layout = Layout.of(rows.mT, 0, "column")

@@ -1,6 +1,8 @@
 // The kernel for a few rows of bits, which need no decoder.
 #pragma once
 
+#include <utility>
+
 #include "stream.h"
 
 namespace anygemm {
@@ -15,6 +17,71 @@ std::int32_t count_words(const Byte* a, const Byte* b, Index at, Index end) {
     return count;
 }
 
+// The sums of neighbouring lanes, those of `low` first.
+template <class Vector, std::size_t... Lane>
+Vector add_neighbours(Vector low, Vector high, std::index_sequence<Lane...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(low, high, 2 * Lane...) + __builtin_shufflevector(low, high, 2 * Lane + 1 ...);
+#else
+    return __builtin_shuffle(low, high, Vector{2 * Lane...}) + __builtin_shuffle(low, high, Vector{2 * Lane + 1 ...});
+#endif
+}
+
+// The counts of the dense codes that fill so many vectors, from the `first` of b on: one int32 lane for each code.
+template <class Counter, class Op, int Vectors, int Period>
+[[gnu::always_inline]] inline auto count_codes(const typename Counter::Vector (&query)[Period], const Byte* b,
+                                               int first) {
+    using Vector = typename Counter::Vector;
+    using Counts = typename Lanes<std::int32_t, sizeof(Vector)>::Vector;
+    if constexpr (Vectors == 1) {
+        return Counts(Counter::count(Op::of(query[first % Period], load<Vector>(b + first * sizeof(Vector)))));
+    } else {
+        const Counts low = count_codes<Counter, Op, Vectors / 2>(query, b, first);
+        const Counts high = count_codes<Counter, Op, Vectors / 2>(query, b, first + Vectors / 2);
+        return add_neighbours(low, high, std::make_index_sequence<sizeof(Vector) / 4>());
+    }
+}
+
+// Short codes that lie end to end, many to a vector. It gives the number of columns that it has done.
+template <class Counter, class Op, int Words>
+Index multiply_short_codes(const Block& block) {
+    using Vector = typename Counter::Vector;
+    constexpr int depth = 8 * Words, step = sizeof(Vector) / 4, period = (depth - 1) / sizeof(Vector) + 1;
+    constexpr Index cached_columns = (16 << 10) / depth, prefetch_bytes = 4096;
+    const Index columns = block.columns / step * step;
+    for (Index first = 0; first < columns; first += cached_columns) {
+        const Index end = first + cached_columns < columns ? first + cached_columns : columns;
+        for (Index i = 0; i < block.rows; ++i) {
+            Vector query[period];
+            for (std::size_t byte = 0; byte < sizeof query; byte += depth)
+                std::memcpy(reinterpret_cast<Byte*>(query) + byte, block.a + i * block.a_stride, depth);
+            std::int32_t* const out = static_cast<std::int32_t*>(block.sums) + i * block.sums_stride;
+            for (Index column = first; column < end; column += step) {
+                const Byte* const b = block.b + column * depth;
+                if (i == 0) {
+                    UNROLLED for (int byte = 0; byte < step * depth; byte += 64)
+                        __builtin_prefetch(b + prefetch_bytes + byte);
+                }
+                store(out + column, count_codes<Counter, Op, 2 * Words>(query, b, 0));
+            }
+        }
+    }
+    return columns;
+}
+
+template <class Counter, class Op>
+Index multiply_any_short_codes(const Block& block) {
+    if constexpr (sizeof(typename Counter::Vector) > 8) {
+        switch (block.accumulate || block.b_stride != block.depth ? 0 : block.depth) {
+            case 8: return multiply_short_codes<Counter, Op, 1>(block);
+            case 16: return multiply_short_codes<Counter, Op, 2>(block);
+            case 32: return multiply_short_codes<Counter, Op, 4>(block);
+            case 64: return multiply_short_codes<Counter, Op, 8>(block);
+        }
+    }
+    return 0;
+}
+
 // A `Counter` has a `Vector` of uint64, `count` for the set bits of each lane, and `total` for the sum of the lanes.
 template <class Counter, class Op>
 void multiply_bit_dot(const Block& block) {
@@ -23,7 +90,7 @@ void multiply_bit_dot(const Block& block) {
     const Index depth = block.depth, whole = depth / step * step, columns = block.columns, b_stride = block.b_stride;
     const Index ahead = (prefetch_bytes / (Columns * depth) + 1) * Columns * b_stride;
 
-    for (Index column = 0; column < columns; column += Columns) {
+    for (Index column = multiply_any_short_codes<Counter, Op>(block); column < columns; column += Columns) {
         const Byte* lines[Columns];
         UNROLLED for (int j = 0; j < Columns; ++j) lines[j] =
             block.b + (column + j < columns ? column + j : column) * b_stride;
