@@ -51,4 +51,14 @@ add_kernels(avx512 "__x86_64__ && __AVX512VNNI__"
 add_kernels(amx "__x86_64__ && __linux__" -mamx-tile -mamx-int8)
 add_kernels(neon "__aarch64__ && __ARM_FEATURE_DOTPROD" -march=armv8.2-a+dotprod)
 
+# A search's own loops are compiled once for each width of vector.
+target_sources(_native PRIVATE ${native}/search_bindings.cpp ${native}/kernels/search_portable.cpp)
+if(ANYGEMM_AVX512)
+  target_sources(_native PRIVATE ${native}/kernels/search_avx2.cpp ${native}/kernels/search_avx512.cpp)
+  set_source_files_properties(${native}/kernels/search_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
+  set_source_files_properties(${native}/kernels/search_avx512.cpp PROPERTIES COMPILE_OPTIONS
+    "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mfma;-mprefer-vector-width=512")
+  set_source_files_properties(${native}/search_bindings.cpp PROPERTIES COMPILE_DEFINITIONS ANYGEMM_WIDE_SEARCH)
+endif()
+
 install(TARGETS _native LIBRARY DESTINATION anygemm/native)

@@ -251,16 +251,54 @@ class Epilogue:
 class Metric(enum.Enum):
     hamming = 0
     tanimoto = 1
-    dot = 2
+    dice = 2
+    dot = 3
+    l2 = 4
+    cosine = 5
+
+class SearchLoops: ...
+
+def search_loops(vector_bits: int, /) -> SearchLoops: ...
+def group_matches(
+    count: int, queries: int, starts: int, owners: int, scores: int, score_bytes: int, rows: int, /
+) -> None: ...
+def sort_matches(
+    queries: int, starts: int, scores: int, score_bytes: int, rows: int, flip: int, floats: bool, wide_rows: bool, /
+) -> None: ...
+
+class Vectors:
+    def __init__(self, matrix: ScaledMatrix, length: int, data: int, parts: Sequence[int], /) -> None: ...
+    def read_queries(
+        self, loops: SearchLoops, metric: Metric, first: int, count: int, values: int, are_doubles: bool, /
+    ) -> None: ...
+    def find_centre(self, count: int, groups: int, group_rows: int, centre: int, /) -> None: ...
+    def encode(
+        self,
+        loops: SearchLoops,
+        metric: Metric,
+        is_query: bool,
+        rho: float,
+        rounding_share: float,
+        first: int,
+        count: int,
+        centre: int,
+        codes: int,
+        terms: int,
+        /,
+    ) -> None: ...
+    def sum_squares(self, count: int, counts: int, /) -> None: ...
 
 class Search:
     def __init__(
         self,
         *,
+        loops: SearchLoops,
         metric: Metric,
         has_float_scores: bool,
+        smallest_first: bool,
         query_counts: int,
         row_counts: int,
+        allowed: int,
         scores: int,
         indices: int,
         index_bytes: int,
@@ -269,12 +307,19 @@ class Search:
         first_query: int,
         lists: int,
         list_stride: int,
+        row_length: int,
         least_rank: int,
         capacity: int,
         query_indices: int,
         match_count: int,
+        rows: Vectors | None,
+        query_values: int,
+        query_terms: int,
+        row_terms: int,
     ) -> None: ...
-    def finish(self, queries: int, threads: int, /) -> None: ...
+    def score_all(self, queries: int, rows: int, are_doubles: bool, /) -> None: ...
+    def rescore(self, queries: int, bounds: int, candidates: int, width: int, /) -> None: ...
+    def finish(self, queries: int, /) -> None: ...
 
 class Operand:
     def __init__(

@@ -214,45 +214,6 @@ void bind_epilogue(nb::module_& module) {
         });
 }
 
-void bind_search(nb::module_& module) {
-    nb::enum_<Metric>(module, "Metric")
-        .value("hamming", Metric::hamming)
-        .value("tanimoto", Metric::tanimoto)
-        .value("dot", Metric::dot);
-    nb::class_<Search>(module, "Search")
-        .def(
-            "__init__",
-            [](Search* self, Metric metric, bool has_float_scores, Pointer query_counts, Pointer row_counts,
-               Pointer scores, Pointer indices, int index_bytes, std::int64_t index_base, Index k, Index first_query,
-               Pointer lists, Index list_stride, std::int64_t least_rank, Index capacity, Pointer query_indices,
-               Pointer match_count) {
-                new (self) Search{metric,
-                                  has_float_scores,
-                                  pointer<std::int32_t>(query_counts),
-                                  pointer<std::int32_t>(row_counts),
-                                  pointer(scores),
-                                  pointer(indices),
-                                  index_bytes,
-                                  index_base,
-                                  k,
-                                  first_query,
-                                  pointer<std::uint64_t>(lists),
-                                  list_stride,
-                                  least_rank,
-                                  capacity,
-                                  pointer(query_indices),
-                                  pointer<std::int64_t>(match_count)};
-            },
-            nb::kw_only(), "metric"_a, "has_float_scores"_a, "query_counts"_a, "row_counts"_a, "scores"_a, "indices"_a,
-            "index_bytes"_a, "index_base"_a, "k"_a, "first_query"_a, "lists"_a, "list_stride"_a, "least_rank"_a,
-            "capacity"_a, "query_indices"_a, "match_count"_a)
-        .def("finish", [](const Search& self, Index queries, int threads) {
-            run_released(threads, [&](Team& team) {
-                return team.for_each(queries, [&](Index query) { self.finish(self.first_query + query); });
-            });
-        });
-}
-
 void bind_nest(nb::module_& module) {
     module.attr("SUMS_BYTES") = sums_bytes;
     module.attr("GATHER_BYTES") = gather_bytes;
@@ -282,6 +243,8 @@ void bind_nest(nb::module_& module) {
 }
 
 }  // namespace
+
+void with_team(int threads, const std::function<bool(Team&)>& work) { run_released(threads, work); }
 
 void bind_cpu(nb::module_& module) {
     module.def("limit_threads", [](int count) { most_threads = count; });

@@ -56,6 +56,7 @@ void bind_steps(nb::module_& module);
 void bind_launches(nb::module_& module);
 void bind_views(nb::module_& module);
 void bind_calls(nb::module_& module);
+void bind_search(nb::module_& module);
 void bind_cpu(nb::module_& module);
 
 }  // namespace anygemm
