@@ -1,11 +1,15 @@
-"""Search sentences by their 1-bit embeddings, rescore the candidates, and measure recall against float32 search.
+"""Build an index of sentences, save it, reopen it and filter it; then measure the recall of a search in 1 bit.
 
-The sentences come from the Python language reference, which ships with Python. The bit scores are checked against
+The sentences come from the Python language reference, which ships with Python. Results are checked against float64,
 faiss and SciPy. Needs the extras `models`, `bench` and `example`.
 """
 
 import argparse
 import re
+import tempfile
+import timeit
+from functools import partial
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import faiss
@@ -16,7 +20,7 @@ from transformers import AutoModel, AutoTokenizer
 
 import anygemm as ag
 
-QUESTION = "How do I get rid of a variable?"
+QUESTION, WORD = "How do I get rid of a variable?", "attribute"
 K, CANDIDATES, BATCH = 10, 100, 64
 
 
@@ -52,6 +56,55 @@ def check_against_peers(queries: ag.Tensor, rows: ag.Tensor, device: str) -> Non
     print("Hamming distances equal faiss's, and Tanimoto scores equal SciPy's")
 
 
+def keep_an_index(queries: np.ndarray, vectors: np.ndarray, sentences: dict[int, str], device: str) -> ag.Index:
+    """The exact float search, under the sentences' own ids."""
+    ids, half = np.array(list(sentences)), len(sentences) // 2
+    index = ag.Index(vectors[:half], metric="cosine", ids=ids[:half], device=device)
+    index.add(vectors[half:], ids[half:])
+    with tempfile.TemporaryDirectory() as folder:
+        index.save(path := Path(folder, "sentences.safetensors"))
+        index = ag.Index.load(path, device=device)
+        print(f"Saved and reopened {index!r}, {path.stat().st_size / 1e6:.1f} MB")
+    exact = np.sort(1 - cdist(queries, vectors, "cosine"))[:, ::-1][:, :K]
+    np.testing.assert_allclose(index.search(queries, K)[0], exact, atol=2e-6)
+    print("Its scores equal those of a float64 brute force")
+
+    with_word = [number for number, sentence in sentences.items() if WORD in sentence]
+    for title, among in ((QUESTION, None), (f"Among the {len(with_word)} sentences with {WORD!r}:", with_word)):
+        print(f"\n{title}")
+        for score, number in zip(*index.search(queries[0], 3, among=among), strict=True):
+            print(f"  {score:.2f}  {sentences[number]}")
+    return index
+
+
+def time_beside_faiss(index: ag.Index, queries: np.ndarray, vectors: np.ndarray) -> None:
+    """The vectors have unit length, so faiss's inner product is their cosine."""
+    faiss.omp_set_num_threads(ag.get_num_threads())
+    peer = faiss.IndexFlatIP(vectors.shape[1])
+    peer.add(vectors)
+    print()
+    for some in (queries[:1], queries):
+        ours, theirs = (
+            min(timeit.repeat(partial(each.search, some, K), number=1, repeat=20)) for each in (index, peer)
+        )
+        print(f"{len(some):4} at once: {ours * 1e3:.3f} ms on {index.device}, faiss on the CPU {theirs * 1e3:.3f} ms")
+
+
+def measure_bits(queries: np.ndarray, vectors: np.ndarray, device: str) -> None:
+    """One bit for each value takes a thirty-second of the memory, and is no longer exact."""
+    query_bits, bits = ag.cast(queries, "bin"), ag.cast(vectors, "bin")
+    print()
+    check_against_peers(query_bits, bits, device)
+    index = ag.Index(bits, device=device)
+    _, truth = ag.topk(queries, vectors, K, metric="dot", device=device)
+    searches = {"1 bit alone": index.search(query_bits, K)}
+    for name, precise in (("int8", ag.quantize(vectors, "int8", block=(1, -1))), ("float32", vectors)):
+        found = index.search(query_bits, K, rescore=(queries, precise), candidates=CANDIDATES)
+        searches[f"{CANDIDATES} candidates rescored in {name}"] = found
+    for name, (_, rows) in searches.items():
+        print(f"recall@{K} {(rows[:, :, None] == truth[:, None]).any(2).mean():.1%}  {name}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="sentence-transformers/all-MiniLM-L6-v2", help="a name or a folder")
@@ -61,22 +114,10 @@ def main() -> None:
     sentences = [QUESTION, *reference_sentences()]
     held_out = len(sentences) // 10
     queries, vectors = np.split(embed(options.model, sentences, options.device), [held_out])
-    query_bits, bits = ag.cast(queries, "bin"), ag.cast(vectors, "bin")
     print(f"{options.model} on {options.device}: {len(queries)} queries in {len(vectors)} other sentences")
-    check_against_peers(query_bits, bits, options.device)
-
-    index = ag.Index(bits, device=options.device)
-    _, truth = ag.topk(queries, vectors, K, metric="dot", device=options.device)
-    searches = {"1 bit alone": index.search(query_bits, K)}
-    for name, precise in (("int8", ag.quantize(vectors, "int8", block=(1, -1))), ("float32", vectors)):
-        found = index.search(query_bits, K, rescore=(queries, precise), candidates=CANDIDATES)
-        searches[f"{CANDIDATES} candidates rescored in {name}"] = found
-    for name, (_, rows) in searches.items():
-        print(f"recall@{K} {(rows[:, :, None] == truth[:, None]).any(2).mean():.1%}  {name}")
-
-    print(f"\n{QUESTION}")
-    for score, row in zip(*(each[0, :3] for each in found), strict=True):
-        print(f"  {score:.2f}  {sentences[held_out + row]}")
+    index = keep_an_index(queries, vectors, dict(enumerate(sentences[held_out:], held_out)), options.device)
+    time_beside_faiss(index, queries, vectors)
+    measure_bits(queries, vectors, options.device)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.devices import cuda_torch
-from support.searching import assert_best, bit_scores, draw_bits, on_host
+from support.searching import assert_best, bit_scores, draw_bits, on_host, ranked
 
 import anygemm as ag
+from anygemm import reference
 
 torch = pytest.importorskip("torch")
 
@@ -33,6 +34,32 @@ def check_search(convert):
         assert_best(found, scores, k, metric)
         assert_best(ag.distributed.topk(asked, ag.Index(shard, metric=metric), k), scores, k, metric)
     assert ag.distributed.topk(convert(queries[:0]), convert(share(database, 9)), 4)[1].shape == (0, 4)
+
+
+def check_ids_and_filters(convert):
+    random = np.random.default_rng(2)
+    queries, rows = (random.integers(-2, 3, (count, 20)).astype(np.float32) for count in (5, 600))
+    scores, ids, mask = (
+        reference.scores(queries, rows, "l2"),
+        random.permutation(600) * 7 - 3000,
+        random.random(600) < 0.1,
+    )
+    numbers, asked, shard = np.flatnonzero(mask), convert(queries), convert(share(rows, 250))
+    order = ranked(scores[:, mask], "l2")[:, :9]
+    for among in (mask, share(mask, 250), numbers):
+        found = ag.distributed.topk(asked, shard, 9, metric="l2", among=convert(among))
+        np.testing.assert_array_equal(on_host(found[1]), numbers[order])
+    index = ag.Index(shard, metric="l2", ids=share(ids, 250))
+    for found in (
+        ag.distributed.topk(asked, index, 9, among=ids[mask]),
+        ag.distributed.topk(asked, shard, 9, metric="l2", ids=share(ids, 250), among=mask),
+    ):
+        np.testing.assert_array_equal(on_host(found[0]), np.take_along_axis(scores[:, mask], order, 1))
+        np.testing.assert_array_equal(on_host(found[1]), ids[mask][order])
+    distances, found = map(on_host, ag.distributed.topk(asked[0], index, 3, among=ids[[400]], pad=True))
+    assert (distances.tolist(), found.tolist()) == ([scores[0, 400], np.inf, np.inf], [ids[400], -1, -1])
+    with pytest.raises(ag.InvalidProblem, match="among allows 2 rows"):
+        ag.distributed.topk(asked, index, 3, among=ids[[0, 400]])
 
 
 def check_products(convert):
@@ -80,6 +107,7 @@ def run_rank(backend, store, rank, ranks):
         check_that_both_ranks_raise()
     for convert in (np.asarray, lambda array: torch.tensor(array, device="cuda" if backend == "nccl" else "cpu")):
         check_search(convert)
+        check_ids_and_filters(convert)
         check_products(convert)
     torch.distributed.destroy_process_group()
     print("checked")

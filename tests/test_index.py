@@ -1,6 +1,5 @@
 """`ag.Index`: its own copy, growth, ranges and rescoring."""
 
-import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -17,7 +16,7 @@ ASKED, VECTORS = (RANDOM.integers(-7, 8, (rows, 32)).astype(np.float32) for rows
 VECTORS[:, 0] = 7  # Every row's int4 scale is then exact.
 
 
-@pytest.mark.parametrize("metric", ["hamming", "tanimoto"])
+@pytest.mark.parametrize("metric", ["hamming", "tanimoto", "dice"])
 @pytest.mark.parametrize("device", DEVICES)
 def test_rows_are_added_in_any_form(device, metric):
     index, scores = ag.Index(DATABASE[:0], metric=metric, device=device), bit_scores(QUERIES, DATABASE, metric)
@@ -128,7 +127,6 @@ def test_a_tanimoto_equal_to_the_threshold_matches():
         (lambda index: index.range_search(QUERIES, "3"), "threshold is '3'"),
         (lambda index: ag.Index(VECTORS, metric="dot").add(VECTORS.astype(np.int8)), "the index holds float32"),
         (lambda index: ag.Index(DATABASE[:0]).search(QUERIES, 1), "add some first"),
-        (pickle.dumps, "cannot be pickled"),
     ],
 )
 def test_bad_input_leaves_the_index_as_it_was(call, message):

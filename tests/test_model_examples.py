@@ -48,6 +48,7 @@ def test_rescoring_raises_the_recall_of_a_search_in_bits(run):
     pytest.importorskip("faiss")
     out = run("text_search.py")
     assert "distances equal faiss's" in out
+    assert re.search(r"(?s)Saved and reopened.*float64 brute force.*Among the \d+ sentences.*faiss on the CPU", out)
     bits, int8, float32 = map(float, re.findall(r"recall@10 ([\d.]+)%", out))
     assert bits < int8 <= float32 + 1
 

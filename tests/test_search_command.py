@@ -1,5 +1,7 @@
 """`anygemm search`, on files as users save them."""
 
+import csv
+import gzip
 import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,9 +10,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support.searching import DEVICES, assert_best, bit_scores, ranked
+from support.searching import DEVICES, assert_best, assert_within, bit_scores, ranked
 
 import anygemm as ag
+from anygemm import reference
 from anygemm.cli import main
 
 QUERIES, DATABASE = np.split(np.random.default_rng(0).standard_normal((304, 40), np.float32), [4])
@@ -154,3 +157,79 @@ def test_bad_input_is_named_and_changes_no_file(run, arguments, message):
     assert (result.code, result.out) == (1, "")
     assert message in result.err.splitlines()[-1]
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def read_csv(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine"])
+def test_ids_filters_and_a_saved_index(run, metric):
+    ids, mask = np.arange(300)[::-1] * 10, np.arange(300) % 70 > 60
+    np.save("ids.npy", ids), np.save("mask.npy", mask), np.save("wanted.npy", np.r_[ids[mask], 7])
+    Path("wanted.txt").write_text("\r\n".join(map(str, ids[mask])))
+    index = ag.Index(DATABASE, metric=metric, ids=ids)
+    index.save("index.safetensors")
+    expected = ids[mask][ranked(reference.scores(QUERIES, DATABASE[mask], metric), metric)[:, :10]]
+    for among in ("mask.npy", "wanted.npy", "wanted.txt"):
+        for database in (f"db-float.npy --metric {metric} --ids ids.npy", "index.safetensors"):
+            assert run(f"{database} q-float.npy --among {among} -o hits.npy --force").code == 0
+            np.testing.assert_array_equal(np.load("hits.npy"), expected)
+    assert "--among allows 36 rows" in run("index.safetensors q-float.npy --among mask.npy -k 37").err
+    assert "mask.npy: it is bool" in run("db.npy q.npy --ids mask.npy").err
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_threshold_finds_every_match(run, device):
+    assert run(f"db.npy q.npy --threshold 15 -o hits.safetensors --device {device}").code == 0
+    found = load_file("hits.safetensors")
+    assert_within((found["starts"], found["scores"], found["indices"]), DISTANCES, 15, "hamming")
+    assert len(run("db.npy q.npy --threshold 15 -k 2").out.splitlines()) == 1 + 8
+    assert len(run("db.npy q.npy --threshold -1").out.splitlines()) == 1
+    assert "use .csv or .safetensors" in run("db.npy q.npy --threshold 15 -o hits.npy").err
+
+
+def fps_lines(values, name):
+    codes = np.packbits(values[:, :37] > 0, axis=1, bitorder="little")
+    return ["#FPS1", "#num_bits=37", *(f"{row.tobytes().hex()}\t{name} é,{i}" for i, row in enumerate(codes))]
+
+
+def test_fps_files_as_chemists_save_them(run):
+    clean = fps_lines(DATABASE, "mol")
+    untidy = [*clean[:2], "", *(f"{line[:10].upper()}{line[10:]}\textra\r\n " for line in clean[2:])]
+    Path("q.fps").write_text("\n".join(fps_lines(QUERIES, "query")), "utf-8")
+    Path("clean.fps").write_text("\n".join(clean) + "\n", "utf-8")
+    Path("untidy.FPS").write_text("\r\n".join(untidy), "utf-8-sig")
+    Path("packed.fps.gz").write_bytes(gzip.compress(Path("clean.fps").read_bytes()))
+    scores = bit_scores(QUERIES[:, :37] > 0, DATABASE[:, :37] > 0, "tanimoto")
+    expected = [
+        (f"query é,{i}", f"mol é,{j}")
+        for i, row in enumerate(ranked(scores, "tanimoto"))
+        for j in row
+        if scores[i, j] >= 0.5
+    ]
+    for name in ("clean.fps", "untidy.FPS", "packed.fps.gz"):
+        assert run(f"{name} q.fps --threshold 0.5 -o hits.csv --force").code == 0
+        assert [(hit["query_id"], hit["id"]) for hit in read_csv("hits.csv")] == expected
+    Path("escape.fps").write_text("ff\ta\x1b[2Jb")
+    assert run("escape.fps escape.fps -k 1 --metric hamming").out.split()[-3:] == ["0", r"a\x1b[2Jb", r"a\x1b[2Jb"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("00112233zz\tx", "hexadecimal"),
+        ("001122330\tx", "hexadecimal"),
+        ("00112233\tx", "has 8 digits"),
+        ("00112233ff\tx", "past the 37"),
+        ("0011223300", "no id"),
+        ("#num_bits=many", "positive whole number"),
+    ],
+)
+def test_a_malformed_fps_line_is_named(run, line, message):
+    Path("bad.fps").write_text("\n".join([*fps_lines(QUERIES, "mol"), "", line]), "utf-8")
+    result = run("bad.fps bad.fps -k 1")
+    assert result.code != 0
+    assert "bad.fps: line 8" in result.err
+    assert message in result.err

@@ -23,7 +23,7 @@ PLACES = [
     pytest.param("cpu", None, id="cpu"),
     *(pytest.param("cuda", each, marks=pytest.mark.gpu, id=each or "cuda") for each in (None, "wgmma", "mma_sync")),
 ]
-BIT_METRICS = ["hamming", "tanimoto", "dot"]
+BIT_METRICS = ["hamming", "tanimoto", "dice", "dot"]
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ and may differ in size. If one rank's arguments are wrong, every rank raises.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -25,12 +26,21 @@ from anygemm.errors import Error, InvalidProblem, Unsupported
 from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
 from anygemm.product.shapes import result_shape
-from anygemm.runtime.site import Site
+from anygemm.runtime.site import Site, to_host
 from anygemm.search import calls
-from anygemm.search.chunks import row_count
+from anygemm.search.chunks import row_count, take_rows
 from anygemm.search.index import Index
-from anygemm.search.inputs import check_enough_rows, read_count, read_metric, read_rows
-from anygemm.search.programs import Question, describe_search, index_format
+from anygemm.search.inputs import (
+    check_enough_rows,
+    read_count,
+    read_flag,
+    read_ids,
+    read_metric,
+    read_rows,
+    read_vector,
+)
+from anygemm.search.ledger import Ledger
+from anygemm.search.programs import index_format, score_format
 from anygemm.search.scanning import Best, merge_all
 
 __all__ = ["matmul", "topk"]
@@ -43,38 +53,64 @@ class _Share(NamedTuple):
 
     size: int  # Along the axis that is split.
     common: dict[str, Any]  # What must be the same on every rank.
+    numbers: int = 0  # The row numbers that a shard has given out.
+    has_ids: bool = False
 
 
 def topk(
-    queries: Any, shard: Any, k: int, *, metric: MetricName | None = None, device: Any = None, group: Any = None
+    queries: Any,
+    shard: Any,
+    k: int,
+    *,
+    metric: MetricName | None = None,
+    device: Any = None,
+    group: Any = None,
+    ids: Any = None,
+    among: Any = None,
+    pad: bool = False,
 ) -> tuple[Any, Any]:
     """`ag.topk` of the database that the ranks' shards make end to end.
 
     Args:
         queries: `[M, K]`, the same on every rank.
         shard: This rank's rows `[N, K]`, or an `Index` of them. It may have fewer than `k`, or none.
-        k: From 1 to the rows of all the shards.
+        k: From 1 to the allowed rows of all the shards, or any number with `pad`.
         metric: By default that of an `Index`, or else "hamming".
         device: Where this rank searches host arrays.
         group: The process group; by default, all the ranks.
+        ids: Those of this rank's rows; an `Index` has its own. With none, row numbers count through the shards.
+        among: The allowed ids or row numbers, or a bool mask over the rows of all the shards or of this one.
+        pad: As in `ag.topk`.
     """
-    (lead, found, ranking, k), shares = _agree(group, lambda: _search_shard(queries, shard, k, metric, device))
-    sizes, format = [share.size for share in shares], index_format(lead.library)
-    check_enough_rows(k, sum(sizes))
-    calls.check_indices_fit(format, sum(sizes))
-    site, m = _site_of(group, lead), shares[0].common["the number of queries"]
-    score_format = Format(shares[0].common["the format of the scores"])
-    scores, indices = (
-        _gather(site, mine, [Storage.dense(each, (m, min(k, size))) for size in sizes], group)
-        for mine, each in zip(found or (None, None), (score_format, format), strict=True)
+    own, shares = _agree(group, lambda: _Shard.read(queries, shard, k, metric, device, ids, pad))
+    if len({share.has_ids for share in shares if share.size}) > 1:
+        raise InvalidProblem("some shards have ids and others do not; give them to all or to none")
+    k, rank, format = shares[0].common["k"], dist.get_rank(group), index_format(own.lead.library)
+    calls.check_indices_fit(format, sum(share.numbers for share in shares))
+    found, counts = _agree(group, lambda: own.search(k, among, shares, rank))
+    widths, m = [each.size for each in counts], shares[0].common["the number of queries"]
+    if not pad and m:
+        check_enough_rows(k, sum(widths), "the database has" if among is None else "among allows")
+
+    site, scores_format = _site_of(group, own.lead), Format(shares[0].common["the format of the scores"])
+    scores, labels = (
+        _gather(site, mine, [Storage.dense(each, (m, k))] * len(shares), group)
+        for mine, each in zip(found, (scores_format, format), strict=True)
     )
+    # Results are merged by their places among all the ranks', so that ties go to the earlier row whatever its id.
+    places = torch.arange(k, dtype=labels[0].dtype, device=labels[0].device)
     results = [
-        Best(describe(some_scores, "scores"), describe(some_indices + base, "indices"))
-        for some_scores, some_indices, base in zip(scores, indices, itertools.accumulate([0, *sizes]), strict=False)
-        if some_scores.shape[1]
+        Best(describe(some, "scores"), describe(torch.where(each == -1, -1, places + k * number), "places"))
+        for number, (some, each) in enumerate(zip(scores, labels, strict=True))
     ]
-    best = merge_all(site, results, k, ranking)
-    return _deliver(best.scores, lead), _deliver(best.indices, lead)
+    best = merge_all(site, results, k, own.metric)
+    bases = itertools.accumulate([0, *(share.numbers for share in shares)])
+    labels = [each if share.has_ids else each + base for each, share, base in zip(labels, shares, bases, strict=False)]
+    chosen = site.deliver(best.indices, describe(places, "places")).long()
+    indices = torch.where(chosen < 0, -1, torch.cat(labels, 1).gather(1, chosen.clamp(min=0)))
+    shape = (k,) if own.is_vector else (m, k)
+    best_scores = best.scores._replace(storage=Storage.dense(scores_format, shape))
+    return _deliver(best_scores, own.lead), _deliver(describe(indices.view(shape), "indices"), own.lead)
 
 
 def matmul(
@@ -136,34 +172,70 @@ def matmul(
     return _deliver(describe(out, "out"), lead)
 
 
-def _search_shard(
-    queries: Any, shard: Any, k: Any, metric: MetricName | None, device: Any
-) -> tuple[tuple[Buffer, Best | None, Metric, int], _Share]:
-    k = read_count(k, "k")
-    if isinstance(shard, Index):
-        if device is not None or metric not in (None, shard.metric):
-            raise InvalidProblem(f"shard is {shard!r}, which has its own metric and device; leave them out")
-        ranking, size, rows = shard._metric, len(shard), shard._contents.stretches[0].rows
-        asked = read_rows(queries, "queries", ranking)
-        found, lead = shard.search(queries, min(k, size)) if size else None, asked.buffer
-    else:
-        ranking = read_metric("hamming" if metric is None else metric)
-        asked, rows = read_rows(queries, "queries", ranking), read_rows(shard, "shard", ranking).buffer
-        size, lead = row_count(rows), rows if asked.buffer.library is NUMPY else asked.buffer
-        found = calls.topk(queries, shard, min(k, size), metric=ranking.name, device=device) if size else None
-    scores = ranking.score_format or Format.int32
-    if not ranking.on_bits:
-        scores = describe_search(asked.buffer, rows, Question(ranking, None)).score_format
-    common = {
-        "k": k,
-        "metric": ranking.name,
-        "the number of queries": row_count(asked.buffer),
-        "the length of a row": asked.kind.length,
-        "the format of the scores": str(scores),
-        "the format of the indices": str(index_format(lead.library)),
-    }
-    best = found and Best(*(describe(each, "the result") for each in found))
-    return (lead, best, ranking, k), _Share(size, common)
+class _Shard(NamedTuple):
+    """This rank's checked rows. `find` takes `k` and the options of a filter."""
+
+    find: Callable[..., tuple[Any, Any]]
+    ledger: Ledger
+    metric: Metric
+    lead: Buffer
+    is_vector: bool
+
+    @classmethod
+    def read(
+        cls, queries: Any, shard: Any, k: Any, metric: MetricName | None, device: Any, ids: Any, pad: Any
+    ) -> tuple[_Shard, _Share]:
+        if ids is not None and not isinstance(shard, Index):
+            shard, metric, device, ids = (
+                Index(shard, metric=metric or "hamming", device=device, ids=ids),
+                None,
+                None,
+                None,
+            )
+        if isinstance(shard, Index):
+            if device is not None or ids is not None or metric not in (None, shard.metric):
+                raise InvalidProblem(f"shard is {shard!r}, which has its own metric, device and ids; leave them out")
+            ranking, (_, stretches, ledger, _) = shard._metric, shard._contents
+            asked, rows = read_rows(queries, "queries", ranking, or_one=True), stretches[0].rows
+            find, lead = functools.partial(shard.search, queries), asked.buffer
+        else:
+            ranking = read_metric("hamming" if metric is None else metric)
+            asked, rows = read_rows(queries, "queries", ranking, or_one=True), read_rows(shard, "shard", ranking).buffer
+            ledger, lead = (
+                Ledger.of_rows(Site(NUMPY, HOST), row_count(rows)),
+                rows if asked.buffer.library is NUMPY else asked.buffer,
+            )
+            find = functools.partial(calls.topk, queries, shard, metric=ranking.name, device=device)
+        common = {
+            "k": read_count(k, "k"),
+            "metric": ranking.name,
+            "pad": read_flag(pad, "pad"),
+            "the number of queries": row_count(asked.buffer),
+            "the length of a row": asked.kind.length,
+            "the format of the scores": str(score_format(asked.buffer, rows, ranking)),
+            "the format of the indices": str(index_format(lead.library)),
+        }
+        share = _Share(ledger.live, common, ledger.numbered or 0, has_ids=ledger.numbered is None)
+        return cls(find, ledger, ranking, lead, asked.is_vector), share
+
+    def search(self, k: int, among: Any, shares: Sequence[_Share], rank: int) -> tuple[list[Buffer], _Share]:
+        """Its padded results, and how many of each query's are rows."""
+        allowed = None if among is None else self._own_part(among, shares, rank)
+        scores, labels = (describe(each, "the result") for each in self.find(k, among=allowed, pad=True))
+        if allowed is None or 0 in labels.storage.shape:
+            return [scores, labels], _Share(min(self.ledger.live, k), {})
+        first = to_host(labels if self.is_vector else take_rows(labels, 0, 1))
+        return [scores, labels], _Share(int((first != -1).sum()), {})
+
+    def _own_part(self, among: Any, shares: Sequence[_Share], rank: int) -> Any:
+        buffer = read_vector(among, "among", "the allowed ids, or a bool mask")
+        numbers = [share.numbers for share in shares]
+        if buffer.storage.format is not Format.bool:
+            return among if shares[rank].has_ids else read_ids(among, "among", skips_huge=True) - sum(numbers[:rank])
+        for sizes in ([share.size for share in shares], numbers):
+            if row_count(buffer) == sum(sizes):
+                return to_host(buffer)[sum(sizes[:rank]) : sum(sizes[: rank + 1])].astype(bool)
+        return among
 
 
 def _agree(group: Any, work: Callable[[], tuple[_Local, _Share]]) -> tuple[_Local, list[_Share]]:

@@ -9,7 +9,7 @@ from anygemm.arrays.buffer import Buffer
 from anygemm.contract.scaling import PARTS
 
 CHUNK_BYTES = 1 << 28
-_ROW_STEP = 64  # Rows that are packed together fill a slot of any width, and a chunk keeps the matrix's alignment.
+ROW_STEP = 64  # Rows that are packed together fill a slot of any width, and a chunk keeps the matrix's alignment.
 
 
 def row_count(buffer: Buffer) -> int:
@@ -29,7 +29,7 @@ def chunks_of(buffer: Buffer, rows: int) -> Iterator[tuple[int, Buffer]]:
     if rows >= total or (scaling and scaling.group_axis == -2):  # Such rows take their scales from anywhere.
         yield 0, buffer
         return
-    step = math.lcm(_ROW_STEP, scaling.block[0] if scaling else 1)
+    step = math.lcm(ROW_STEP, scaling.block[0] if scaling else 1)
     rows = max(rows // step, 1) * step
     for start in range(0, total, rows):
         yield start, take_rows(buffer, start, min(start + rows, total))

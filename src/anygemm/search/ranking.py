@@ -8,18 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm.contract.metrics import Metric
+from anygemm.contract.search import MISSING
+from anygemm.formats import codec
+from anygemm.formats.table import Format
 
 Array = NDArray[Any]
 
 
 def rank_keys(scores: Array, metric: Metric) -> Array:
     """Integers that are smaller for better scores, and equal for equal ones."""
-    if metric.smallest_first:
-        return scores
     if scores.dtype.kind != "f":
-        return ~scores
+        return scores if metric.smallest_first else ~scores
     with np.errstate(invalid="ignore"):
-        bits = (0 - scores).view(f"i{scores.itemsize}")  # Both zeros become +0.
+        bits = (scores + 0 if metric.smallest_first else 0 - scores).view(
+            f"i{scores.itemsize}"
+        )  # Both zeros become +0.
     largest = np.iinfo(bits.dtype).max
     return np.where(np.isnan(scores), largest, np.where(bits < 0, bits ^ largest, bits))
 
@@ -37,3 +40,9 @@ def keep_best(scores: Array, indices: Array, k: int, metric: Metric) -> tuple[Ar
     """The best `k` of each row, where equal scores stand in the order of their indices."""
     columns = best_columns(scores, min(k, scores.shape[1]), metric)
     return np.take_along_axis(scores, columns, 1), np.take_along_axis(indices, columns, 1)
+
+
+def missing_results(shape: tuple[int, int], scores: Format, indices: Format, metric: Metric) -> tuple[Array, Array]:
+    """Results that are all padding."""
+    worst = np.full(shape, metric.worst_score(scores), codec.code_dtype(scores))
+    return worst, np.full(shape, MISSING, codec.code_dtype(indices))

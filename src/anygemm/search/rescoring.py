@@ -15,8 +15,10 @@ from anygemm.formats import codec
 from anygemm.formats.table import Format
 from anygemm.runtime.devices import common_device
 from anygemm.runtime.site import to_host
+from anygemm.search.chunks import row_count
 from anygemm.search.inputs import read_rows
-from anygemm.search.programs import Question, describe_search
+from anygemm.search.ledger import Ledger
+from anygemm.search.programs import score_format
 from anygemm.search.ranking import Array, keep_best
 from anygemm.tensors import Tensor, dequantize
 
@@ -26,34 +28,48 @@ GATHERED_ELEMENTS = 1 << 24
 class Rescorer:
     """The checked `rescore=` argument: a vector for each query, and one for each row of the database."""
 
-    def __init__(self, rescore: Any, queries: int, rows: int) -> None:
+    def __init__(self, rescore: Any, queries: int, ledger: Ledger) -> None:
         if not isinstance(rescore, tuple | list) or len(rescore) != 2:
             raise InvalidProblem(f"rescore is a {type(rescore).__name__}; use (query_vectors, row_vectors)")
         names = ("rescore[0]", "rescore[1]")
-        left, right = (read_rows(each, name, DOT).buffer for each, name in zip(rescore, names, strict=True))
-        self._length = left.storage.shape[1]
+        (left, _, is_vector), right = (
+            read_rows(rescore[0], names[0], DOT, or_one=True),
+            read_rows(rescore[1], names[1], DOT)[0],
+        )
+        self._length, rows = (
+            left.storage.shape[1],
+            row_count(right) if row_count(right) in ledger.lengths else ledger.live,
+        )
         if (left.storage.shape, right.storage.shape) != ((queries, self._length), (rows, self._length)):
             raise InvalidProblem(
                 f"rescore has shapes {left.storage.shape} and {right.storage.shape}; use ({queries}, D) for the "
                 f"queries and ({rows}, D) for the rows of the index"
             )
         common_device(dict(zip(names, (left, right), strict=True)))
-        self._format = describe_search(left, right, Question(DOT, None)).score_format
+        self._format, self._places = score_format(left, right, DOT), ledger.places_in(rows)
         self._queries, self._rows = (_with_rows(each, name) for each, name in zip(rescore, names, strict=True))
+        if is_vector:
+            self._queries = (dequantize(self._queries) if isinstance(self._queries, Tensor) else self._queries)[None]
 
     def best(self, candidates: Array, k: int) -> tuple[Array, Array]:
         """The scores and indices of the best `k` among each query's candidates, of which only those are read."""
-        candidates = np.sort(candidates, axis=1)  # So that ties go to the lower index.
-        m, count = candidates.shape
+        # So that ties go to the lower index, and missing ones come last.
+        candidates = np.sort(candidates.view(f"u{candidates.itemsize}"), axis=1).view(candidates.dtype)
+        (m, count), is_missing = candidates.shape, candidates < 0
+        places = np.where(is_missing, 0, self._places.host[candidates] if self._places else candidates)
         scores = np.empty((m, count), codec.code_dtype(self._format))
         step = max(GATHERED_ELEMENTS // max(count * self._length, 1), 1)
-        for first in range(0, m, step):
-            some = candidates[first : first + step]
+        for first in range(0, 0 if is_missing.all() else m, step):
+            some = places[first : first + step]
             rows = _values(self._rows, some.ravel()).reshape((len(some), count, self._length))
             queries = _values(self._queries, np.arange(first, first + len(some)))
             product = matmul(queries[:, None], rows.swapaxes(1, 2), out_format=self._format)
             scores[first : first + step] = to_host(describe(product, "the scores"))[:, 0]
-        return keep_best(scores, candidates, k, DOT)
+        worst = DOT.worst_score(self._format)
+        scores[is_missing] = worst if self._format.is_integer else np.nan
+        scores, candidates = keep_best(scores, candidates, k, DOT)
+        scores[candidates < 0] = worst
+        return scores, candidates
 
 
 def _with_rows(value: Any, name: str) -> Any:
