@@ -69,7 +69,8 @@ sanitize: $(call installed,$(TEST))
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$(CURDIR)/build/sanitize:$$($(RUN) -c 'import site; print(site.getsitepackages()[0])')" \
 		$(RUN) -S -m pytest --capture=sys -m "not gpu" --ignore tests/cpu/test_cpu_neon.py tests/cpu tests/test_properties.py \
-		tests/test_scaled_products.py tests/test_search_exact.py tests/cuda/test_launcher.py tests/test_api.py $(ARGS)
+		tests/test_scaled_products.py tests/test_search_exact.py tests/test_search_floats.py tests/test_index_changes.py \
+		tests/cuda/test_launcher.py tests/test_api.py $(ARGS)
 
 sanitize-gpu: $(call installed,$(TEST))
 	$(RUN) tests/sanitize_gpu.py

@@ -28,13 +28,13 @@ from anygemm.tensors import Tensor, cast, dequantize, prepare, quantize, view
 
 if TYPE_CHECKING:
     from anygemm.files import load, save
-    from anygemm.search import Index, topk
+    from anygemm.search import Index, pairwise, topk
 
 __version__ = "0.1.0"
 
 # These load on first use: some bring a framework with them, and a product needs none of them.
-_SUBMODULES = ("checkpoints", "distributed", "ops", "torch")
-_HOMES = {"Index": "search", "load": "files", "save": "files", "topk": "search"}
+_SUBMODULES = ("checkpoints", "distributed", "ops", "sklearn", "torch")
+_HOMES = {"Index": "search", "load": "files", "pairwise": "search", "save": "files", "topk": "search"}
 
 __all__ = [
     "BufferTooSmall",
@@ -67,6 +67,7 @@ __all__ = [
     "grouped_matmul",
     "load",
     "matmul",
+    "pairwise",
     "plan",
     "prepare",
     "quantize",

@@ -101,6 +101,19 @@ def apply_scales(
         return np.asarray(values if offset is None else values + of_each_element(offset))
 
 
+def scores(queries: ArrayLike, rows: ArrayLike, metric: str) -> Values:
+    """A search's score of each query with each row, in float64. Bits are zeros and ones."""
+    a, b = np.asarray(queries, np.float64), np.asarray(rows, np.float64)
+    with np.errstate(invalid="ignore", over="ignore"):
+        if metric in ("l2", "hamming"):
+            return np.array([np.square(b - query).sum(axis=1) for query in a]).reshape(len(a), len(b))
+        both, left, right = a @ b.T, np.square(a).sum(axis=1)[:, None], np.square(b).sum(axis=1)
+        if metric == "dot":
+            return np.asarray(both)
+        divisors = {"cosine": np.sqrt(left * right), "tanimoto": left + right - both, "dice": (left + right) / 2}
+        return np.asarray(both / np.where(divisors[metric] == 0, 1, divisors[metric]))
+
+
 def widen(values: ArrayLike) -> Values:
     """The same numbers as int64, uint64, float64 or complex128."""
     array = np.asarray(values)
