@@ -18,7 +18,7 @@ from anygemm.search.calls import program_of
 _USUAL_ROWS = 2**20
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     """`data` is the scores, under the name by which the timer wipes any result."""
 
     data: Any
@@ -37,7 +37,7 @@ class SearchWork:
             self._codes = tuple(torch.from_numpy(each).to(device) for each in make_codes(case))
         queries, database = self._codes
         self._answers = Answers(case, queries, database, lambda tensor: tensor.cpu().numpy())
-        self._program = program_of(queries, database, case.best, case.metric, counted=case.indexed)
+        self._program = program_of(queries, database, case.best, case.metric)
 
     @property
     def scratch_bytes(self) -> int | None:
@@ -52,11 +52,11 @@ class SearchWork:
         """The public call."""
         case = self._case
 
-        def bind(queries: Any, database: Any) -> Callable[[], _Found]:
+        def bind(queries: Any, database: Any) -> Callable[[], Found]:
             search = partial(ag.topk, queries, database, case.best, metric=case.metric)
             if case.indexed:
                 search = partial(ag.Index(database, metric=case.metric).search, queries, case.best)
-            return lambda: _Found(*search())
+            return lambda: Found(*search())
 
         return Contender("anygemm", self._codes, bind, lambda found: self._answers.check(*found))
 
@@ -73,10 +73,10 @@ class SearchWork:
         shifts = torch.arange(8, dtype=torch.uint8, device=self._device)
         signs = tuple(((each.unsqueeze(-1) >> shifts) & 1).flatten(-2).half().mul_(2).sub_(1) for each in self._codes)
 
-        def bind(queries: Any, database: Any) -> Callable[[], _Found]:
-            return lambda: _Found(*torch.topk(queries @ database.T, self._case.best))
+        def bind(queries: Any, database: Any) -> Callable[[], Found]:
+            return lambda: Found(*torch.topk(queries @ database.T, self._case.best))
 
-        def check(found: _Found) -> None:
+        def check(found: Found) -> None:
             self._answers.check((self._case.k - found.data.int()) // 2)
 
         return Contender("float16 mm + torch.topk", signs, bind, check)
