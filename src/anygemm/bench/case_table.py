@@ -19,6 +19,7 @@ from anygemm.bench.cases import (
     StallCase,
     in_groups,
 )
+from anygemm.bench.search_cases import CPU_SEARCHES, GPU_SEARCHES
 from anygemm.bench.suites import SUITES
 from anygemm.contract.preference import Preference
 from anygemm.errors import InvalidProblem
@@ -134,6 +135,7 @@ CASES: dict[Device, tuple[Case, ...]] = {
         *(SearchCase(*_SEARCH, 1 / 5, data=data) for data in _HARD_DATA),
         SearchCase(Format.bin, 4096, 10 * 2**20, 1024),  # Shows that the scratch memory stays the same.
         SearchCase(Format.bin, 1, 2**24, 1024, 0.75, peer="copy"),
+        *GPU_SEARCHES,
         ElementCase(Format.int32, *_VECTOR, 0.85, operation="bitwise_xor", result=Format.int32),
         ElementCase(Format.bool, *_VECTOR, 0.85, operation="logical_and", result=Format.bool),
         ElementCase(Format.float32, *_VECTOR, 0.85, operation="less", result=Format.bool),
@@ -151,8 +153,10 @@ CASES: dict[Device, tuple[Case, ...]] = {
             Format.float32, 1, 4096, 4096, 2.5, w_scheme=INT4_GROUPS, cpu_peers=("float32 BLAS",), avx512_target=2.5
         ),
         Case(Format.float32, 3, 3, 3, 0.4, "host time", host_time=True, cpu_peers=("numpy.matmul",), avx512_target=0.4),
-        *(SearchCase(Format.bin, m, *_CPU_SEARCH, least, peer="faiss") for m, least in ((1000, 5), (16, 2), (1, 1))),
+        SearchCase(Format.bin, 1000, *_CPU_SEARCH, 5, peer="faiss", avx512_target=6),
+        *(SearchCase(Format.bin, m, *_CPU_SEARCH, least, peer="faiss") for m, least in ((16, 2), (1, 1))),
         *(SearchCase(Format.bin, 1000, *_CPU_SEARCH, 1 / 5, data=data) for data in _HARD_DATA),
+        *CPU_SEARCHES,
     ),
 }
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from anygemm.arrays.buffer import HOST, Buffer
 from anygemm.arrays.libraries.driver import DRIVER
 from anygemm.bench.cases import Case, DecodeCase, ElementCase, FirstCallCase, StallCase
+from anygemm.bench.search_cases import VectorSearchCase
 from anygemm.contract.program import Slots
 from anygemm.cuda.runtime import background
 from anygemm.formats.storage import Storage
@@ -36,7 +37,7 @@ def _compile(case: Case, device: int) -> None:
             step.link(Slots(), device)  # This starts its compilation.
         return
     # The first have large operands and compile quickly, and the others time their own compiling.
-    if isinstance(case, ElementCase | FirstCallCase | StallCase):
+    if isinstance(case, ElementCase | VectorSearchCase | FirstCallCase | StallCase):
         return
     from anygemm.bench.work import work_of  # It needs PyTorch.
 

@@ -15,8 +15,10 @@ from anygemm.bench.element_operands import ElementWork
 from anygemm.bench.gated_operands import GatedWork
 from anygemm.bench.layers import LayerWork
 from anygemm.bench.scaled_operands import QuantizeWork, ScaledOperands
+from anygemm.bench.search_cases import VectorSearchCase
 from anygemm.bench.search_operands import SearchWork
 from anygemm.bench.torch_operands import TorchOperands, Work
+from anygemm.bench.vector_search import VectorSearchWork
 
 
 def work_of(case: Case, device: str) -> Work:
@@ -29,6 +31,8 @@ def work_of(case: Case, device: str) -> Work:
         return QuantizeWork(case, device)
     if isinstance(case, DecodeCase):
         return DecodeWork(case, device)
+    if isinstance(case, VectorSearchCase):
+        return VectorSearchWork(case, device)
     if isinstance(case, SearchCase):
         return SearchWork(case, device)
     if isinstance(case, ElementCase):
