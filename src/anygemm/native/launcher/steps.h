@@ -57,6 +57,7 @@ void bind_launches(nb::module_& module);
 void bind_views(nb::module_& module);
 void bind_residues(nb::module_& module);
 void bind_calls(nb::module_& module);
+void bind_search(nb::module_& module);
 void bind_cpu(nb::module_& module);
 
 }  // namespace anygemm
