@@ -160,6 +160,11 @@ def test_what_it_cannot_cover_is_refused(device, formats, options, flags, reason
         )
 
 
+def test_a_search_does_not_ignore_it():
+    with pytest.raises(ag.Unsupported, match="not searches"):
+        ag.topk(np.ones((2, 8), np.float32), np.ones((5, 8), np.float32), 1, metric="dot", preference=REPRODUCIBLE)
+
+
 @devices
 def test_products_that_are_empty_or_exact_anyway(rng, device):
     assert not multiply(np.ones((3, 0), np.float32), np.ones((0, 4), np.float32), device).any()

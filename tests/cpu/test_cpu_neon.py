@@ -7,10 +7,12 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from support.hard_data import RESULTS_HASH, WIDE, results_hash
 from support.problems import random_values
 
 import anygemm as ag
 from anygemm import reference
+from anygemm.contract.residues import FRACTION_BITS, SQUARES_BITS, planes_for, tolerance_of
 from anygemm.formats.codec import value_table
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
@@ -209,3 +211,39 @@ def test_row_kernels(rng, driver):
             np.testing.assert_array_equal(np.float32(rows[2 + row].view(dtype)[:count]), np.float32(dtype(values)))
     np.testing.assert_array_equal(rows[4].view(np.int8)[:count], reference.convert(values / 2, ag.Format.int8))
     assert rows[5, 0] == 1e9
+
+
+def test_reproducible_products_have_the_stored_hash(driver, tmp_path):
+    """The passes run in a program of their own, and the int8 products between them in the NEON kernel."""
+    sources = [Path(__file__).with_name("residue_driver.cpp"), NATIVE / "residues.cpp"]
+    options = ["-std=c++17", "-O3", "-ffp-contract=off", "-fno-strict-aliasing", f"-I{NATIVE}", "-static"]
+    subprocess.run([COMPILER, *options, *sources, "-o", tmp_path / "passes"], check=True)
+
+    def send(*arrays):
+        passes.stdin.writelines(np.int64(each.nbytes).tobytes() + each.tobytes() for each in arrays)
+        passes.stdin.flush()
+
+    def receive(dtype, *shape):
+        return np.frombuffer(passes.stdout.read(np.empty(shape, dtype).nbytes), dtype).reshape(shape)
+
+    def int8_product(a, b):
+        lines = padded(stored(a, "int16"))
+        return driver.multiply("neon dot int8 int8", lines, b, len(a), len(b), a.shape[1])
+
+    def multiply(a, b):
+        (m, k), n = a.shape, b.shape[1]
+        descriptor = ag.GemmDescriptor(m, n, k, a.dtype, b.dtype)
+        planes = planes_for(descriptor)
+        sizes = [WIDE.index(a.dtype.name), k, SQUARES_BITS[descriptor.sum_format], FRACTION_BITS]
+        tables = [each.modulus for each in planes.a], planes.weight_words, planes.fractions, planes.words(planes.period)
+        send(*map(np.int32, (sizes, planes.a, *tables)), np.float32([tolerance_of(descriptor)]))
+        halves = []
+        for lines in (a, b.T):
+            send(lines)
+            halves.append([*receive(np.int8, planes.count, len(lines), k), receive(np.int8, len(lines), -(-k // 4))])
+        *sums, magnitudes = map(int8_product, *halves)
+        send(np.int32(sums), magnitudes.astype(ml_dtypes.bfloat16))
+        return receive(a.dtype, m, n)
+
+    with subprocess.Popen([EMULATOR, tmp_path / "passes"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as passes:
+        assert results_hash(multiply) == RESULTS_HASH

@@ -45,7 +45,7 @@ class CpuBench:
         case, random = row.case, np.random.default_rng(0)
         if isinstance(case, JobCase | ModelCase):
             return self._measure_job(row, case)
-        row.target = case.avx512_target if ag.get_instruction_set().startswith(("avx512", "amx")) else case.target
+        row.target = case.avx512_target if _has_avx512() else case.target
         if isinstance(case, SearchCase):
             return measure_search(row, case, self.burst_seconds)
         a, a_values = _random(random, case.format, case.m, case.k)
@@ -65,7 +65,7 @@ class CpuBench:
         self._time(row, wall_clock(ours), self._contenders(row, peers, partial(samples.check, format=case.format)))
 
     def _measure_job(self, row: Row, case: JobCase | ModelCase) -> None:
-        row.target = case.target
+        row.target = (_has_avx512() and case.avx512_target) or case.target
         try:
             job = job_of(case)
         except ModuleNotFoundError as error:
@@ -110,6 +110,10 @@ class CpuBench:
                 peers[name] = timer, min(trials)
         least = min((seconds for _, seconds in peers.values()), default=0)
         return {name: timer for name, (timer, seconds) in peers.items() if seconds <= 2.5 * least}
+
+
+def _has_avx512() -> bool:
+    return ag.get_instruction_set().startswith(("avx512", "amx"))
 
 
 def _random(random: np.random.Generator, format: Format, rows: int, k: int) -> tuple[Array, Array]:

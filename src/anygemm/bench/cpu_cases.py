@@ -1,15 +1,16 @@
 """The CPU's cases that are more than one plain product: layers, a whole model, casts, and calls as users write them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from anygemm.bench.cases import Case, DecodeCase, Scheme, in_groups
+from anygemm.contract.preference import Preference
 from anygemm.formats.table import Format
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class JobCase(Case):
-    """A call that makes its own result. Its target holds for every instruction set.
+    """A call that makes its own result. Its target holds for every instruction set, unless it has a second.
 
     "Linear" is a layer with int8 activations, "weights" is one float32 row against narrow weights, "gram" is `x @ x.T`,
     "dot" multiplies two vectors, and "cast" rounds `[m, k]` float32 to `format`.
@@ -24,7 +25,9 @@ class JobCase(Case):
         return {
             "Linear": f"Linear int8 x {weights} {shape}",
             "weights": f"scaled {self.format} x {weights} {shape}",
-            "product": f"{self.format} {shape}" + f" batch of {self.batch}" * (self.batch > 1),
+            "product": "reproducible " * bool(self.preference)
+            + f"{self.format} {shape}"
+            + f" batch of {self.batch}" * (self.batch > 1),
             "gram": f"{self.format} x @ x.T {self.m}x{self.k}",
             "dot": f"{self.format} dot {self.k}",
             "cast": f"cast float32 to {self.format} {self.m}x{self.k}",
@@ -59,6 +62,7 @@ def _smollm2(tokens: int, target: float, head: str | None = None) -> ModelCase:
     return ModelCase(Format.int4, tokens, 1536, 576, target, "SmolLM2-135M", cpu_peers=peers, head=head, **sizes)
 
 
+_REPRODUCIBLE = Preference(reproducible=True)
 _OWN_BOOK = Format.from_values([(i / 8) ** 3 for i in range(-8, 8)])
 
 CPU_JOBS: tuple[Case, ...] = (
@@ -82,6 +86,11 @@ CPU_JOBS: tuple[Case, ...] = (
     _job("gram", Format.int8, (2000, 2000, 20000), 1.0, "torch._int_mm"),
     _job("product", Format.float32, (3, 3, 3), 1.0, "numpy.matmul", batch=100_000),
     _job("product", Format.float32, (32, 32, 32), 1.0, "numpy.matmul", batch=1000),
+    replace(
+        _job("product", Format.float32, (2048, 2048, 2048), 0.15, "numpy.matmul"),
+        preference=_REPRODUCIBLE,
+        avx512_target=0.3,
+    ),
     _job("dot", Format.float32, (1, 1, 10**6), 0.9, "numpy.matmul"),
     _job("cast", Format.bfloat16, (2048, 1, 2048), 0.9, "torch"),
 )

@@ -78,7 +78,8 @@ def _product(case: JobCase, random: np.random.Generator) -> Job:
     else:
         check = partial(Samples(dataclasses.replace(case, n=b.shape[-1]), a, b.mT, _wide).check, format=case.format)
     others = {name: partial(_called, function, a, b) for name, function in peers.items()}
-    return Job(_called(ag.matmul, a, b), others, check, ag.plan(a, b))
+    options: dict[str, Any] = {"preference": case.preference} if case.preference else {}
+    return Job(_called(ag.matmul, a, b, **options), others, check, ag.plan(a, b, **options))
 
 
 def _weights(case: JobCase, random: np.random.Generator) -> Job:

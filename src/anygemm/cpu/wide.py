@@ -19,8 +19,8 @@ from anygemm.formats.table import Format
 from anygemm.native import native
 
 WANTED_BYTES = 128 << 20  # Of scratch memory. Each call has fresh pages, so more would be slower.
-_LEAST_SIDE = 96  # Below it, the passes take longer than the products save.
-_MOST_PRODUCTS = {"portable": 0, "avx2": 10}  # That are faster than one of 64 bits. Other sets have int8 dot products.
+# More products, or smaller ones, take longer than one of 64-bit integers does with AVX-512.
+_MOST_PRODUCTS, _LEAST_SIDE = 4, 512
 
 
 def planes_are_faster(descriptor: GemmDescriptor, instruction_set: str) -> bool:
@@ -28,7 +28,7 @@ def planes_are_faster(descriptor: GemmDescriptor, instruction_set: str) -> bool:
     d = descriptor
     if not may_split_integers(d) or min(d.m, d.n, d.k) < _LEAST_SIDE:
         return False
-    return planes_for(d).count <= _MOST_PRODUCTS.get(instruction_set, 32)
+    return instruction_set != "portable" and planes_for(d).count <= _MOST_PRODUCTS
 
 
 class CpuWideProgram(WideProgram):

@@ -118,6 +118,8 @@ class SearchRequest(NamedTuple):
         format = index_format(self.lead.library)
         check_indices_fit(format, max(self.ledger.size, self.ledger.reach))
         pairs_dot = _pairs_dot(self.asked.buffer, self.stretches, k, self.site.device)
+        if preference and preference.reproducible:
+            raise Unsupported("reproducible covers products, not searches; take the top of a reproducible ag.matmul")
         return Question(metric, k, format, preference or Preference(), pairs_dot=pairs_dot)
 
     def read_among(self, among: Any) -> Buffer | None:

@@ -61,7 +61,7 @@ void split(const Splitter& splitter, Matrix source, Pointer address, Number numb
             }
             if constexpr (!std::is_integral_v<T>) {
                 for (Index line = begin; line < end; ++line) {
-                    reinterpret_cast<Line*>(facts)[line] = splitter.split(
+                    reinterpret_cast<LineFacts*>(facts)[line] = splitter.split(
                         row_of<T>(values, line), k, row_of(planes, line), plane_stride, row_of(magnitudes, line));
                 }
             }
@@ -77,7 +77,7 @@ void rebuild(const Rebuilder& rebuilder, const Epilogue& steps, Number number, s
     const auto result = [&](int i) { return reinterpret_cast<Byte*>(out_c_bias[i]); };
     const Epilogue epilogue = steps.at(result(0), result(1), result(2), alpha, beta);
     const auto line = [&](int side, Index index) {
-        return reinterpret_cast<const Line*>(facts[side] + index * sizeof(Line));
+        return reinterpret_cast<const LineFacts*>(facts[side] + index * sizeof(LineFacts));
     };
     with_wide_type(number, [&](auto zero) {
         for_tasks(m * across, m * n, [&](Index task) {

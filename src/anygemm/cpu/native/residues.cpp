@@ -65,7 +65,8 @@ void write_residues(const Splitter& splitter, const Digits (&numbers)[parts], In
 }
 
 template <class Real, int parts>
-Line split_floats(const Splitter& splitter, const Real* line, Index k, Byte* planes, Index stride, Byte* magnitudes) {
+LineFacts split_floats(const Splitter& splitter, const Real* line, Index k, Byte* planes, Index stride,
+                       Byte* magnitudes) {
     using Limits = std::numeric_limits<Real>;
     using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
 
@@ -210,7 +211,7 @@ void sum_in_order(const Stretch& stretch, const Index* columns, Index count, T* 
 template <class T>
 void rebuild_floats(const Rebuilder& rebuilder, const Stretch& stretch, T* totals) {
     using Real = RealOf<T>;
-    const Line row = *stretch.row;
+    const LineFacts row = *stretch.row;
     for (int part = 0; part < parts_of<T>; ++part) {
         const WholeSums<sizeof(Real) / 2> sums(rebuilder, stretch, part);
         for (Index i = 0; i < stretch.count; ++i) {
@@ -219,7 +220,7 @@ void rebuild_floats(const Rebuilder& rebuilder, const Stretch& stretch, T* total
     }
     Index failures[chunk], count = 0;
     for (Index i = 0; i < stretch.count; ++i) {
-        const Line column = stretch.columns[i];
+        const LineFacts column = stretch.columns[i];
         const auto value = [](uint32_t bfloat) { return bit_cast<float>(bfloat << 16); };
         const float error = value(row.slack) * column.size + value(column.slack) * row.size;
         if (!(error <= value(stretch.sizes[i]) * rebuilder.tolerance)) failures[count++] = i;
@@ -250,8 +251,8 @@ void rebuild_integers(const Rebuilder& rebuilder, const Stretch& stretch, uint64
 }  // namespace
 
 template <class T>
-Line Splitter::split(const T* line, Index k, Byte* first_plane, Index stride, Byte* magnitudes) const {
-    Line found;
+LineFacts Splitter::split(const T* line, Index k, Byte* first_plane, Index stride, Byte* magnitudes) const {
+    LineFacts found;
     const auto* const parts = reinterpret_cast<const RealOf<T>*>(line);
     vectorised(uses_avx2,
                [&] { found = split_floats<RealOf<T>, parts_of<T>>(*this, parts, k, first_plane, stride, magnitudes); });
@@ -290,10 +291,10 @@ void Rebuilder::rebuild(const Stretch& stretch, T* totals) const {
     });
 }
 
-template Line Splitter::split(const float*, Index, Byte*, Index, Byte*) const;
-template Line Splitter::split(const double*, Index, Byte*, Index, Byte*) const;
-template Line Splitter::split(const std::complex<float>*, Index, Byte*, Index, Byte*) const;
-template Line Splitter::split(const std::complex<double>*, Index, Byte*, Index, Byte*) const;
+template LineFacts Splitter::split(const float*, Index, Byte*, Index, Byte*) const;
+template LineFacts Splitter::split(const double*, Index, Byte*, Index, Byte*) const;
+template LineFacts Splitter::split(const std::complex<float>*, Index, Byte*, Index, Byte*) const;
+template LineFacts Splitter::split(const std::complex<double>*, Index, Byte*, Index, Byte*) const;
 template void Rebuilder::rebuild(const Stretch&, uint64_t*) const;
 template void Rebuilder::rebuild(const Stretch&, float*) const;
 template void Rebuilder::rebuild(const Stretch&, double*) const;

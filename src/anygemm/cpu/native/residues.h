@@ -11,7 +11,7 @@
 namespace anygemm {
 
 // A row of a, or a column of b. `slack` and `size` count in the unit of its plane of magnitudes.
-struct Line {
+struct LineFacts {
     float size;           // At least the sum of its magnitudes. NaN if it is not finite.
     std::uint16_t slack;  // In bfloat16: the step that it was rounded to, or 0 if that changed nothing.
     std::int16_t shift;   // It was multiplied by 2 to this power.
@@ -25,7 +25,7 @@ struct Splitter {
 
     // The planes lie `stride` apart.
     template <class T>
-    Line split(const T* line, Index k, Byte* first_plane, Index stride, Byte* magnitudes) const;
+    LineFacts split(const T* line, Index k, Byte* first_plane, Index stride, Byte* magnitudes) const;
     void split_integers(const std::uint64_t* line, Index k, Byte* first_plane, Index stride) const;
 };
 
@@ -35,7 +35,7 @@ struct Stretch {
     Index plane_stride, count;
     // The rest is for floats.
     const std::uint16_t* sizes;
-    const Line *row, *columns;
+    const LineFacts *row, *columns;
     const Byte *a, *b;  // The lines themselves, in the sum's format.
     Index b_stride, k;
 };
