@@ -67,7 +67,7 @@ def test_the_kernels_of_floats_and_matrices_compile_with_no_spill(chip, m, n, me
         assert parameter_bytes(compile_cleanly(source)) == launch.parameter_bytes
 
 
-@pytest.mark.parametrize(("m", "k"), itertools.product([1, 1024, 100_000], [1, 10, 1024]))
+@pytest.mark.parametrize(("m", "k"), list(itertools.product([1, 1024, 100_000], [1, 10, 1024])))
 def test_the_scratch_of_a_certified_scan_is_bounded(m, k):
     product = GemmDescriptor(m, 10 * 2**20, 768, "float32", "float32", b_layout="column")
     descriptor = SearchDescriptor(product=product, metric=METRICS["l2"], k=k, has_codes=True)

@@ -5,6 +5,7 @@ A step names the arrays that it uses by their slots, such as "a", "b.scale", "ou
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -34,8 +35,8 @@ class Slots(dict[str, Place]):
 
     @classmethod
     def at(cls, addresses: Mapping[str, int]) -> Slots:
-        """Slots that never move."""
-        return cls({name: (-1, address) for name, address in addresses.items()})
+        """Slots that never move. An offset is signed, and a number in place of an address may use all 64 bits."""
+        return cls({name: (-1, ctypes.c_ssize_t(address).value) for name, address in addresses.items()})
 
 
 class Step(Protocol):
