@@ -32,6 +32,11 @@ target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -fno-st
 # GCC 12 warns about the deliberately undefined vectors in its own AVX-512 headers.
 target_compile_options(_native PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
 
+# Sanitizers' checks make optimized kernels slow to compile.
+if(CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+  set(kernel_flags -O1)
+endif()
+
 # Only a kernel file gets its instruction set's flags, and dispatch.cpp checks the processor before using it.
 # A set that the compiler or the target lacks is left out.
 function(add_kernels name macro)
@@ -40,7 +45,7 @@ function(add_kernels name macro)
   check_cxx_source_compiles("#if !(${macro})\n#error\n#endif\nint main() {}" ${definition})
   if(${definition})
     target_sources(_native PRIVATE ${native}/kernels/${name}.cpp)
-    set_source_files_properties(${native}/kernels/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+    set_source_files_properties(${native}/kernels/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN};${kernel_flags}")
     set_property(SOURCE ${native}/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS ${definition})
   endif()
 endfunction()

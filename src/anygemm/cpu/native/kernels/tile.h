@@ -5,8 +5,13 @@
 
 #include "../kernel.h"
 
+#if defined(__SANITIZE_ADDRESS__)  // With its checks in every copy, the kernels would take many minutes to compile.
+#define UNROLLED
+#define INLINED inline
+#else
 #define UNROLLED _Pragma("GCC unroll 32")
 #define INLINED __attribute__((always_inline)) inline
+#endif
 
 namespace anygemm {
 namespace {
