@@ -39,7 +39,8 @@ def machine_name(results: Record) -> str:
     if results["device"] == "cuda":
         return str(machine["name"])
     name = machine["name"].replace("(R)", "").removesuffix(" Processor")
-    return f"{name}, {machine['threads']} threads, {machine['architecture'].upper()}"
+    threads = "1 thread" if machine["threads"] == 1 else f"{machine['threads']} threads"
+    return f"{name}, {threads}, {machine['architecture'].upper()}"
 
 
 def peer_wins(record: Record) -> bool:
