@@ -149,6 +149,13 @@ def test_scalars_reach_the_kernel_with_their_signs(gpu):
         assert scalars in np.array(gpu.taken()[-1].words).tobytes()
 
 
+@pytest.mark.parametrize(("dtype", "number"), [("uint64", 2**64 - 1), ("int64", -3), ("float64", -0.5)])
+def test_a_number_reaches_an_element_kernel_with_all_its_bits(gpu, monkeypatch, dtype, number):
+    monkeypatch.setattr("anygemm.ops.calls.target_of", ag.cuda.target_of)
+    ag.ops.less(empty((99,), dtype), number)
+    assert np.array(number, dtype).tobytes() in np.array(gpu.taken()[-1].words).tobytes()
+
+
 def test_a_formula_refuses_to_be_compared():
     rows = Formula.rows(100)
     assert larger(smaller((rows - 1) % 64 + 1, 30) * 2, 3).at_most_rows == 60
