@@ -60,6 +60,9 @@ def products(rng):
     yield product("e4m3", "e4m3", 130, 260, 400, (1, 128), (128, 128))
     yield product("int8", "int8", 150, 72, 272, batch=(3,), offsets=[70, 70, 141], out_format="int4")
     yield product("float32", "float32", 70, 77, 99)
+    yield product("float32", "float32", 3, 5, 20_011)
+    yield product("float32", "float32", 1, 203, 1031) | {"b": operand(rng, "float32", (1031, 203))}
+    yield product("float32", "float32", 3, 5, 7, batch=(1001,))
     yield product("int8", "int8", 5, 77, 4112, out_format="int32")
     yield product("bfloat16", "bfloat16", 77, 13, 1001)
     for rows in (13, 45, 150):
@@ -102,6 +105,21 @@ def check_product(arguments, kernel):
     np.testing.assert_array_equal(np.asarray(result, np.float64), np.asarray(expected, np.float64), kernel.name)
 
 
+def wide_checks():
+    for format in ("float32", "float64", "complex64", "complex128", "int16", "int64"):
+        yield functools.partial(check_wide, format)
+
+
+def check_wide(format):
+    """The passes around the int8 products, against the CPU's bits. The first row of a float fails the guard."""
+    rng, is_integer = np.random.default_rng(0), format.startswith("int")
+    a, b = ((100 * rng.standard_normal(shape)).astype(format) for shape in ((771, 1003), (1003, 777)))
+    if not is_integer:
+        a[0, 0], b[0] = 2.0**60, 0
+    multiply = functools.partial(ag.matmul, a, b, preference=ag.Preference(reproducible=not is_integer))
+    np.testing.assert_array_equal(multiply(device="cuda"), multiply(device="cpu"))
+
+
 def search_checks():
     for pipeline in ["mma_sync", *["wgmma"] * (cuda.target_of(0).capability == 90)]:
         for case in (("hamming", 5, 20_011, 200), ("tanimoto", 131, 1500, 1208), ("dot", 70, 3001, 208)):
@@ -136,7 +154,7 @@ def check_index():
 
 
 def run_share(index, shares):
-    checks = [*product_checks(), *search_checks()][index::shares]
+    checks = [*product_checks(), *wide_checks(), *search_checks()][index::shares]
     for check in checks:
         check()
     print(len(checks))
