@@ -56,7 +56,7 @@ def publish(root: Path) -> None:
     gpu, cpus = machines["h100"], [results for results in machines.values() if results["device"] == "cpu"]
     parts: dict[str, Callable[[], str]] = {
         "headlines": partial(_headlines, gpu),
-        "clear losses": partial(_clear_losses, [gpu, *cpus]),
+        "clear losses": partial(_clear_losses, gpu, cpus),
         "gpu": partial(_heading, gpu),
         **{kind: partial(_cases, _of_kind(gpu, kind)) for kind in ("products", *_KINDS)},
         "suites": partial(_suites, gpu),
@@ -79,16 +79,24 @@ def _headlines(gpu: Record) -> str:
     return _table(("Work on an H100", ">Time", "Speed"), rows)
 
 
-def _clear_losses(machines: list[Record]) -> str:
+def _clear_losses(gpu: Record, cpus: list[Record]) -> str:
+    """Of a case that several CPUs lose, the worst figure."""
     lines = []
-    for results in machines:
-        losses = [record for record in results["cases"] if peer_wins(record) and record["ratio"] < _CLEAR_LOSS]
-        for peer in dict.fromkeys(record["peer"] for record in losses):
-            own = [record for record in losses if record["peer"] == peer]
-            named = [f"{record['case']} ({_ratio(record)})" for record in _worst_first(own)[:3]]
+    for place, machines in (("", [gpu]), (" on a CPU", cpus)):
+        worst: dict[str, Record] = {}
+        for record in _worst_first(each for results in machines for each in results["cases"] if peer_wins(each)):
+            worst.setdefault(record["case"], record)
+        losses = [record for record in worst.values() if record["ratio"] < _CLEAR_LOSS]
+        for peer in dict.fromkeys(map(_library, losses)):
+            own = [record for record in losses if _library(record) == peer]
+            named = [f"{record['case']} ({_ratio(record)})" for record in own[:3]]
             more = f", and {len(own) - len(named)} more" if len(own) > len(named) else ""
-            lines.append(f"- {peer}{'' if results['device'] == 'cuda' else ' on a CPU'}: {', '.join(named)}{more}.")
+            lines.append(f"- {peer}{place}: {', '.join(named)}{more}.")
     return "\n".join(lines) or "None."
+
+
+def _library(record: Record) -> str:
+    return re.sub(r"^cuBLAS.*", "cuBLAS", record["peer"])
 
 
 def _heading(results: Record) -> str:
@@ -190,7 +198,7 @@ def _worst_first(records: Iterable[Record]) -> list[Record]:
 
 
 def _place(results: Record) -> str:
-    return "H100" if results["device"] == "cuda" else str(results["machine"]["architecture"]).upper()
+    return "H100" if results["device"] == "cuda" else machine_name(results).partition(" ")[2]
 
 
 def _time(record: Record) -> str:

@@ -13,6 +13,7 @@ from support.problems import assert_everywhere, check_product, same_values
 
 import anygemm as ag
 from anygemm import reference
+from anygemm.search.calls import search_arrays
 
 REPRODUCIBLE = ag.Preference(reproducible=True)
 PLAIN_LAYOUTS = list(LAYOUTS)[:8]
@@ -162,7 +163,7 @@ def test_what_it_cannot_cover_is_refused(device, formats, options, flags, reason
 
 def test_a_search_does_not_ignore_it():
     with pytest.raises(ag.Unsupported, match="not searches"):
-        ag.topk(np.ones((2, 8), np.float32), np.ones((5, 8), np.float32), 1, metric="dot", preference=REPRODUCIBLE)
+        search_arrays(np.ones((2, 8), np.float32), np.ones((5, 8), np.float32), 1, "dot", None, REPRODUCIBLE)
 
 
 @devices

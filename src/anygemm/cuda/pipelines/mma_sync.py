@@ -118,6 +118,8 @@ class MmaSyncKernel(TiledKernel):
         temporaries = 96 if route.instruction.emulated or self.task.promotes else 48 if two_ands else 0
         if decoder := self.decoder:  # The addresses, codes and values of each row's parts.
             temporaries = self.plane_n // 8 * (3 + 5 * len(formats_of(decoder.scaling)) if decoder.scaling else 3)
+        if self.task.is_one_chain and not self.on_tensor_cores and route.accumulator.family == "float":
+            temporaries += route.accumulator.bits // 64 * 16  # The guard's walk over the tiles.
         available = registers_per_thread(self.planes * self.blocks_per_sm)
         return sums + fragments + temporaries + 56 <= available and self.planes <= 32
 
