@@ -15,6 +15,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 
+# Many tests start an interpreter, and each would compile PyTorch's sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: example models test lint pytest cuda12 bench sanitize sanitize-gpu soak installs build-offline
 .NOTPARALLEL:
 

@@ -47,3 +47,35 @@ def test_during_an_add():
     fork_during(lambda: [index.add(rows) for _ in range(12)], check)
     """
     assert run_python(FORKING + code) == ["{0}"]
+
+
+def test_a_fork_comes_between_compilations_however_many_are_queued():
+    pytest.importorskip("cuda.bindings")
+    code = """
+    from anygemm.cuda.runtime import nvrtc
+    library, inside, done = nvrtc.library(), [], threading.Event()
+    compile_program = library.nvrtcCompileProgram
+
+    def watched(*arguments):
+        inside.append(None)
+        time.sleep(0.05)
+        status = compile_program(*arguments)
+        inside.pop()
+        return status
+
+    def compiles():
+        return nvrtc.compile_program(b"__global__ void kernel() {}", {}, ["--gpu-architecture=sm_90"])[0] is not None
+
+    def keep_compiling():
+        while not done.is_set():
+            compiles()
+
+    library.nvrtcCompileProgram = watched
+    for _ in range(3):
+        threading.Thread(target=keep_compiling).start()
+    while not inside:
+        time.sleep(0.001)
+    fork_during(lambda: None, lambda: not inside and compiles())
+    done.set()
+    """
+    assert run_python(FORKING + code) == ["{0}"]

@@ -5,21 +5,23 @@ The library takes its locks, its late imports and its lazy attributes from here,
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import logging  # noqa: F401 (its own fork hook must be the older, or it would hold a lock that an import needs)
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 _Value = TypeVar("_Value")
 
-_LONGEST_WAIT_SECONDS = 60  # The import may itself be waiting for one that the forking thread has begun.
+_LONGEST_WAIT_SECONDS = 60  # An import may itself be waiting for one that the forking thread has begun.
 
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
-_importers: list[int] = []
-_imports_changed = threading.Condition(threading.Lock())
+_delaying: list[int] = []  # Threads, once for each `delaying_forks` that they are in.
+_forking: list[int] = []
+_changed = threading.Condition(threading.Lock())
 
 
 class Lock:
@@ -49,28 +51,48 @@ class lazy(Generic[_Value]):
         return value
 
 
-def import_module(name: str) -> Any:
-    """Import a module. A fork waits for that to end, or the child would find the module half made and locked."""
+@contextlib.contextmanager
+def delaying_forks(*, gives_way: bool = False) -> Iterator[None]:
+    """Around work that holds locks which are not ours, and which a child would find shut. A fork waits for its end.
+
+    With `gives_way`, the work does not begin while a fork is waiting, so that a long queue of it cannot starve one.
+    """
     thread = threading.get_ident()
-    with _imports_changed:
-        _importers.append(thread)
+    with _changed:
+        if gives_way and thread not in _delaying:
+            _changed.wait_for(lambda: not _forking)
+        _delaying.append(thread)
     try:
-        return importlib.import_module(name)
+        yield
     finally:
-        with _imports_changed:
-            _importers.remove(thread)
-            _imports_changed.notify_all()
+        with _changed:
+            _delaying.remove(thread)
+            _changed.notify_all()
+
+
+def import_module(name: str) -> Any:
+    """Import a module, which no child may find half made."""
+    with delaying_forks():
+        return importlib.import_module(name)
 
 
 def _before_fork() -> None:
-    _imports_changed.acquire()
-    _imports_changed.wait_for(lambda: set(_importers) <= {threading.get_ident()}, _LONGEST_WAIT_SECONDS)
+    thread = threading.get_ident()
+    _changed.acquire()
+    _forking.append(thread)
+    try:
+        _changed.wait_for(lambda: set(_delaying) <= {thread}, _LONGEST_WAIT_SECONDS)
+    finally:
+        _forking.remove(thread)
+        _changed.notify_all()
 
 
 def _in_child() -> None:
-    _imports_changed.release()
+    _forking.clear()
+    _delaying[:] = [thread for thread in _delaying if thread == threading.get_ident()]
+    _changed.release()
     for each in _locks:
         each._lock = threading.Lock()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_imports_changed.release, after_in_child=_in_child)
+os.register_at_fork(before=_before_fork, after_in_parent=_changed.release, after_in_child=_in_child)

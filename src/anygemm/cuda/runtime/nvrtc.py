@@ -12,12 +12,13 @@ from pathlib import Path
 
 from anygemm.cuda.runtime import driver
 from anygemm.errors import DeviceError
-from anygemm.forks import import_module
+from anygemm.forks import delaying_forks, import_module
 
 _WHEEL_FOLDERS = {12: "nvidia/cuda_nvrtc/lib", 13: "nvidia/cu13/lib"}
 _BUILTINS = "libnvrtc-builtins.so."  # The version follows.
 
 
+@delaying_forks(gives_way=True)  # A child would wait for NVRTC's locks as it compiles, and even as it exits.
 def compile_program(main: bytes, headers: Mapping[str, bytes], options: Sequence[str]) -> tuple[bytes | None, str]:
     """The cubin, or None if the source is wrong, and the compiler's log."""
     nvrtc, program = library(), ctypes.c_void_p()
