@@ -34,6 +34,12 @@ def test_bits_in_every_layout(rng, layout, rows):
         assert kernel.startswith("dot" if rows == 3 else "tile")
 
 
+@pytest.mark.parametrize("bit_op", ["xor", "and"])
+def test_few_rows_of_bits_end_anywhere_in_a_vector(rng, bit_op):
+    for size in (1, 7, 9, 16, 24, 33, 63, 64, 65, 96, 128, 130, 192, 255, 256, 257, 400):
+        assert kernel_of(rng, "bin", "bin", 2, 83, 8 * size, b_layout="column", bit_op=bit_op).startswith("dot")
+
+
 @pytest.mark.parametrize(("bit_op", "expected"), [("xor", 0), ("and", 70_000), ("sign", 70_000)])
 def test_counts_past_sixteen_bits(bit_op, expected):
     ones = ag.view(np.full((20, 70_000 // 8), 255, np.uint8), "bin")

@@ -204,11 +204,6 @@ struct BitCounter : Lanes<std::uint64_t, 32> {
         const __m256i high = _mm256_shuffle_epi8(__m256i(4 - Octets(table)), __m256i(Octets(bits >> 4) & 15));
         return Vector(_mm256_sad_epu8(low, high));
     }
-    static std::uint64_t total(Vector v) {
-        const __m128i halves =
-            _mm_add_epi64(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
-        return _mm_cvtsi128_si64(_mm_add_epi64(halves, _mm_unpackhi_epi64(halves, halves)));
-    }
 };
 
 constexpr Kernel kernels[] = {

@@ -16,7 +16,6 @@ struct CountBits : Lanes<std::int32_t, 64, 4> {
 
 struct BitCounter : Lanes<std::uint64_t, 64> {
     static Vector count(Vector bits) { return Vector(_mm512_popcnt_epi64(__m512i(bits))); }
-    static std::uint64_t total(Vector v) { return _mm512_reduce_add_epi64(__m512i(v)); }
 };
 
 struct Vbmi : Avx512 {

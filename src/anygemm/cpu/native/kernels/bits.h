@@ -9,8 +9,9 @@ namespace anygemm {
 namespace {
 
 template <class Op>
-std::int32_t count_words(const Byte* a, const Byte* b, Index at, Index end) {
+std::int32_t count_words(const Byte* a, const Byte* b, Index end) {
     std::int32_t count = 0;
+    Index at = 0;
     for (; at + 8 <= end; at += 8)
         count += __builtin_popcountll(Op::of(load<std::uint64_t>(a + at), load<std::uint64_t>(b + at)));
     for (; at < end; ++at) count += __builtin_popcount(Op::of(a[at], b[at]));
@@ -29,8 +30,7 @@ Vector add_neighbours(Vector low, Vector high, std::index_sequence<Lane...>) {
 
 // The counts of the dense codes that fill so many vectors, from the `first` of b on: one int32 lane for each code.
 template <class Counter, class Op, int Vectors, int Period>
-[[gnu::always_inline]] inline auto count_codes(const typename Counter::Vector (&query)[Period], const Byte* b,
-                                               int first) {
+INLINED auto count_codes(const typename Counter::Vector (&query)[Period], const Byte* b, int first) {
     using Vector = typename Counter::Vector;
     using Counts = typename Lanes<std::int32_t, sizeof(Vector)>::Vector;
     if constexpr (Vectors == 1) {
@@ -47,7 +47,7 @@ template <class Counter, class Op, int Words>
 Index multiply_short_codes(const Block& block) {
     using Vector = typename Counter::Vector;
     constexpr int depth = 8 * Words, step = sizeof(Vector) / 4, period = (depth - 1) / sizeof(Vector) + 1;
-    constexpr Index cached_columns = (16 << 10) / depth, prefetch_bytes = 4096;
+    constexpr Index cached_columns = (16 << 10) / depth;
     const Index columns = block.columns / step * step;
     for (Index first = 0; first < columns; first += cached_columns) {
         const Index end = first + cached_columns < columns ? first + cached_columns : columns;
@@ -57,12 +57,7 @@ Index multiply_short_codes(const Block& block) {
                 std::memcpy(reinterpret_cast<Byte*>(query) + byte, block.a + i * block.a_stride, depth);
             std::int32_t* const out = static_cast<std::int32_t*>(block.sums) + i * block.sums_stride;
             for (Index column = first; column < end; column += step) {
-                const Byte* const b = block.b + column * depth;
-                if (i == 0) {
-                    UNROLLED for (int byte = 0; byte < step * depth; byte += 64)
-                        __builtin_prefetch(b + prefetch_bytes + byte);
-                }
-                store(out + column, count_codes<Counter, Op, 2 * Words>(query, b, 0));
+                store(out + column, count_codes<Counter, Op, 2 * Words>(query, block.b + column * depth, 0));
             }
         }
     }
@@ -82,35 +77,73 @@ Index multiply_any_short_codes(const Block& block) {
     return 0;
 }
 
-// A `Counter` has a `Vector` of uint64, `count` for the set bits of each lane, and `total` for the sum of the lanes.
-template <class Counter, class Op>
-void multiply_bit_dot(const Block& block) {
-    using Vector = typename Counter::Vector;
-    constexpr int Columns = 4, step = sizeof(Vector), prefetch_bytes = 2048;
-    const Index depth = block.depth, whole = depth / step * step, columns = block.columns, b_stride = block.b_stride;
-    const Index ahead = (prefetch_bytes / (Columns * depth) + 1) * Columns * b_stride;
+// The counts of so many lines, from the `first` on. Two share each uint64 lane, which halves the shuffles.
+template <int Count, class CountLine>
+INLINED auto count_lines(const CountLine& count_line, int first = 0) {
+    if constexpr (Count == 2) {
+        const auto low = count_line(first);
+        return low | count_line(first + 1) << 32;
+    } else {
+        const auto low = count_lines<Count / 2>(count_line, first);
+        const auto high = count_lines<Count / 2>(count_line, first + Count / 2);
+        return add_neighbours(low, high, std::make_index_sequence<sizeof low / 8>());
+    }
+}
 
-    for (Index column = multiply_any_short_codes<Counter, Op>(block); column < columns; column += Columns) {
-        const Byte* lines[Columns];
-        UNROLLED for (int j = 0; j < Columns; ++j) lines[j] =
-            block.b + (column + j < columns ? column + j : column) * b_stride;
+// Lines of a vector or more: of so many `Vectors`, unless that is 0. Each is read whole before the next, since reading
+// neighbouring lines side by side defeats the processor's prefetcher.
+template <class Counter, class Op, int Vectors>
+void multiply_long_codes(const Block& block, Index first) {
+    using Vector = typename Counter::Vector;
+    constexpr int size = sizeof(Vector), step = size / 4;
+    const Index whole = Vectors ? Vectors - 1 : (block.depth - 1) / size, last = block.depth - size;
+    Byte unseen[size];  // The last vector may overlap the one before it.
+    for (int i = 0; i < size; ++i) unseen[i] = last + i < whole * size ? 0 : 0xFF;
+
+    for (Index column = first; column < block.columns; column += step) {
+        const Index count = smaller(step, block.columns - column);
         for (Index i = 0; i < block.rows; ++i) {
             const Byte* const a = block.a + i * block.a_stride;
-            Vector sums[Columns] = {};
-            for (Index at = 0; at < whole; at += step) {
-                UNROLLED for (int byte = 0; byte < Columns * step; byte += 64)
-                    __builtin_prefetch(lines[0] + ahead + Columns * at + byte);
-                UNROLLED for (int j = 0; j < Columns; ++j) sums[j] +=
-                    Counter::count(Op::of(load<Vector>(a + at), load<Vector>(lines[j] + at)));
-            }
-            // Two counts share each lane, which halves the work of adding the lanes.
-            const std::uint64_t pairs[] = {Counter::total(sums[0] | sums[1] << 32),
-                                           Counter::total(sums[2] | sums[3] << 32)};
+            const Byte* b = block.b + column * block.b_stride;
+            const auto counts = count_lines<step>([&](int j) __attribute__((always_inline)) {
+                const auto bits = [&](Index at) { return Op::of(load<Vector>(a + at), load<Vector>(b + at)); };
+                Vector sum = {};
+                for (Index at = 0; at < whole * size; at += size) sum += Counter::count(bits(at));
+                sum += Counter::count(bits(last) & load<Vector>(unseen));
+                b += j + 1 < count ? block.b_stride : 0;
+                return sum;
+            });
             std::int32_t* const out = static_cast<std::int32_t*>(block.sums) + i * block.sums_stride + column;
-            UNROLLED for (int j = 0; j < Columns; ++j) {  // The sums have room for a whole step.
-                const std::int32_t rest = whole < depth ? count_words<Op>(a, lines[j], whole, depth) : 0;
-                out[j] = (block.accumulate ? out[j] : 0) + std::int32_t(pairs[j / 2] >> j % 2 * 32) + rest;
+            if (count == step && !block.accumulate) {
+                store(out, counts);
+                continue;
             }
+            std::int32_t each[step];
+            store(each, counts);
+            for (Index j = 0; j < count; ++j) out[j] = (block.accumulate ? out[j] : 0) + each[j];
+        }
+    }
+}
+
+// A `Counter` has a `Vector` of uint64, and `count` for the set bits of each lane.
+template <class Counter, class Op>
+void multiply_bit_dot(const Block& given) {
+    constexpr Index size = sizeof(typename Counter::Vector);
+    const Block block = given;  // A copy, which no store can alias.
+    const Index first = multiply_any_short_codes<Counter, Op>(block);
+    if (block.depth >= size) {
+        switch ((block.depth + size - 1) / size) {
+            case 2: return multiply_long_codes<Counter, Op, 2>(block, first);
+            case 3: return multiply_long_codes<Counter, Op, 3>(block, first);
+            case 4: return multiply_long_codes<Counter, Op, 4>(block, first);
+            default: return multiply_long_codes<Counter, Op, 0>(block, first);
+        }
+    }
+    for (Index column = first; column < block.columns; ++column) {
+        for (Index i = 0; i < block.rows; ++i) {
+            std::int32_t& out = static_cast<std::int32_t*>(block.sums)[i * block.sums_stride + column];
+            out = (block.accumulate ? out : 0) +
+                  count_words<Op>(block.a + i * block.a_stride, block.b + column * block.b_stride, block.depth);
         }
     }
 }

@@ -38,7 +38,6 @@ struct BitCounter : Lanes<std::uint64_t, 16> {
     static Vector count(Vector bits) {
         return Vector(vpaddlq_u32(vdotq_u32(vdupq_n_u32(0), vcntq_u8(uint8x16_t(bits)), vdupq_n_u8(1))));
     }
-    static std::uint64_t total(Vector v) { return v[0] + v[1]; }
 };
 
 template <int Bits>

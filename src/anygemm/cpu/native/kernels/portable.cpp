@@ -116,7 +116,6 @@ using std::int16_t, std::int32_t, std::int8_t, std::uint64_t;
 struct BitCounter {
     using Vector = std::uint64_t;
     static Vector count(Vector bits) { return __builtin_popcountll(bits); }
-    static std::uint64_t total(Vector v) { return v; }
 };
 
 constexpr Kernel kernels[] = {
