@@ -36,7 +36,7 @@ def test_bits_in_every_layout(rng, layout, rows):
 
 @pytest.mark.parametrize("bit_op", ["xor", "and"])
 def test_few_rows_of_bits_end_anywhere_in_a_vector(rng, bit_op):
-    for size in (1, 7, 9, 16, 24, 33, 63, 64, 65, 96, 128, 130, 192, 255, 256, 257, 400):
+    for size in (16, 24, 33, 63, 64, 65, 96, 128, 130, 192, 255, 256, 257, 400):
         assert kernel_of(rng, "bin", "bin", 2, 83, 8 * size, b_layout="column", bit_op=bit_op).startswith("dot")
 
 

@@ -12,19 +12,19 @@ INLINED void small_columns(const Block& block, Index first_byte, Index last_byte
     using Vector = typename Step::Vector;
     using Lane = typename Step::Lane;
     constexpr int Rows = 4;
+    const Byte* const next[] = {block.a + block.rows * block.a_stride, block.b + block.depth * block.b_stride,
+                                static_cast<Byte*>(block.sums) + block.rows * block.sums_stride * sizeof(Lane)};
     for (Index row = 0; row < block.rows; row += Rows) {
         Vector sums[Rows][Vectors] = {};
         const Byte *a[Rows], *b = block.b + first_byte;
         UNROLLED for (int i = 0; i < Rows; ++i) a[i] = block.a + smaller(row + i, block.rows - 1) * block.a_stride;
-        // A batch usually lies in order, and is too large for the cache.
-        UNROLLED for (int i = 0; i < Rows * Vectors && !Partial; ++i) {
-            const Index line = row + i / Vectors, byte = first_byte + i % Vectors * sizeof(Vector);
-            __builtin_prefetch(block.a + (block.rows + line) * block.a_stride + byte);
-            __builtin_prefetch(block.b + (block.depth + line) * block.b_stride + byte);
-            __builtin_prefetch(static_cast<Byte*>(block.sums) + (block.rows + line) * block.sums_stride * sizeof(Lane) +
-                               byte);
-        }
+        // A batch usually lies in order, and is too large for the cache. So these steps fetch their share of the next
+        // product's matrices, a line at a time, since a burst would stall them.
+        const Index share = first_byte * block.rows + row * Vectors * sizeof(Vector);
         for (Index k = 0; k < block.depth; ++k, b += block.b_stride) {
+            if (!Partial && k < Index(Rows * Vectors * sizeof(Vector) / 64)) {
+                UNROLLED for (const Byte* matrix : next) __builtin_prefetch(matrix + share + 64 * k);
+            }
             UNROLLED for (int j = 0; j < Vectors; ++j) {
                 const Byte* const from = b + j * sizeof(Vector);
                 const Vector columns =
