@@ -138,7 +138,7 @@ def _model(case: ModelCase) -> Job:
         tie_word_embeddings=True,
     )
     plain = transformers.LlamaForCausalLM(config).eval().requires_grad_(False)
-    ours = quantize_(copy.deepcopy(plain), "int4", (1, 32), "int8")
+    ours = quantize_(copy.deepcopy(plain), "int4", (1, 32), "int8", skip=("embed_tokens", "lm_head"))
     for name, layer in ours.named_modules():
         if isinstance(layer, Linear):
             plain.get_submodule(name).weight.copy_(layer.weight)
