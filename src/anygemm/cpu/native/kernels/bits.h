@@ -68,14 +68,10 @@ template <class Counter, class Op>
 Index multiply_any_short_codes(const Block& block) {
     if constexpr (sizeof(typename Counter::Vector) > 8) {
         switch (block.accumulate || block.b_stride != block.depth ? 0 : block.depth) {
-            case 8:
-                return multiply_short_codes<Counter, Op, 1>(block);
-            case 16:
-                return multiply_short_codes<Counter, Op, 2>(block);
-            case 32:
-                return multiply_short_codes<Counter, Op, 4>(block);
-            case 64:
-                return multiply_short_codes<Counter, Op, 8>(block);
+            case 8: return multiply_short_codes<Counter, Op, 1>(block);
+            case 16: return multiply_short_codes<Counter, Op, 2>(block);
+            case 32: return multiply_short_codes<Counter, Op, 4>(block);
+            case 64: return multiply_short_codes<Counter, Op, 8>(block);
         }
     }
     return 0;
@@ -137,14 +133,10 @@ void multiply_bit_dot(const Block& given) {
     const Index first = multiply_any_short_codes<Counter, Op>(block);
     if (block.depth >= size) {
         switch ((block.depth + size - 1) / size) {
-            case 2:
-                return multiply_long_codes<Counter, Op, 2>(block, first);
-            case 3:
-                return multiply_long_codes<Counter, Op, 3>(block, first);
-            case 4:
-                return multiply_long_codes<Counter, Op, 4>(block, first);
-            default:
-                return multiply_long_codes<Counter, Op, 0>(block, first);
+            case 2: return multiply_long_codes<Counter, Op, 2>(block, first);
+            case 3: return multiply_long_codes<Counter, Op, 3>(block, first);
+            case 4: return multiply_long_codes<Counter, Op, 4>(block, first);
+            default: return multiply_long_codes<Counter, Op, 0>(block, first);
         }
     }
     for (Index column = first; column < block.columns; ++column) {
