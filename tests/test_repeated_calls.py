@@ -240,7 +240,7 @@ def test_a_layer_compiles_ahead_beside_a_capture_and_the_process_ends_cleanly(tm
             y = layer(x[:77])
         graph.replay()
         background.wait()
-        del ag.torch.products.product
+        del ag.torch.products.multiply
         print(y.min().item(), {layer(x[:rows]).min().item() for rows in range(1, 900, 7)})
         ag.torch.Linear(weight, dtype=torch.bfloat16).cuda()
         if not os.fork():

@@ -38,6 +38,10 @@ class Slots(dict[str, Place]):
         """Slots that never move. An offset is signed, and a number in place of an address may use all 64 bits."""
         return cls({name: (-1, ctypes.c_ssize_t(address).value) for name, address in addresses.items()})
 
+    def renamed(self, names: Mapping[str, str]) -> Slots:
+        """The slots of a step that has its own names for some."""
+        return Slots(self | {own: self[other] for own, other in names.items()})
+
 
 class Step(Protocol):
     """One launch, or one call of a CPU kernel. It trusts its addresses: the front end has checked them."""
@@ -73,7 +77,7 @@ class Renamed(NamedTuple):
     names: Mapping[str, str]
 
     def link(self, slots: Slots, device: int) -> native.Step:
-        return self.step.link(Slots(slots | {own: slots[other] for own, other in self.names.items()}), device)
+        return self.step.link(slots.renamed(self.names), device)
 
 
 class Shifted(NamedTuple):
@@ -97,6 +101,11 @@ class Binding(NamedTuple):
         """These steps, and then the other's."""
         assert not self.scratch.keys() & other.scratch.keys()
         return Binding((*self.steps, *other.steps), {**self.scratch, **other.scratch})
+
+    def then_reusing(self, other: Binding) -> Binding:
+        """The same, where neither needs what the other leaves in scratch slots of the same name."""
+        sizes = {name: max(size, self.scratch.get(name, 0)) for name, size in other.scratch.items()}
+        return Binding((*self.steps, *other.steps), {**self.scratch, **sizes})
 
     def renamed(self, names: Mapping[str, str]) -> Binding:
         """The same steps on other slots."""

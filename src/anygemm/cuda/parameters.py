@@ -150,6 +150,11 @@ def operand_maps(matrix: Placed, row_bytes: int, rows: int) -> list[TensorMap]:
     return [tensor_map(matrix, (row_bytes, height)) for height in (rows, (matrix.rows - 1) % rows + 1)]
 
 
+def problem_traits(is_gated: bool = False, indexes_a: bool = False) -> dict[str, int]:
+    """The constants of `gemm/problem.cuh`, for a launch of one product."""
+    return {"GATED": is_gated, "INDEXES_A": indexes_a, "PRODUCTS": 1}
+
+
 class Problem(NamedTuple):
     """`struct Problem`: the arguments of a GEMM kernel, or of the kernel that finishes its sums."""
 
@@ -176,6 +181,8 @@ class Problem(NamedTuple):
     band_rows: int = 2048
     b_streams: bool = False
     out_streams: bool = False
+    a_rows: Address | None = None
+    blocks: range = range(0)  # Its part of a joint launch.
 
     @property
     def weights(self) -> list[Placed]:
@@ -197,5 +204,6 @@ class Problem(NamedTuple):
             offsets = [self.offsets.address, storage.strides[0], storage.slot_bytes, storage.format.lowest < 0]
         sizes = [self.m, self.n, self.k, self.k_bytes, math.prod(self.batch)]
         splits = [self.splits, self.split_steps, self.split_stride // out_unit, out_unit]
-        order = [self.band_rows, self.b_streams, self.out_streams]
-        return [*fields, *batch_fields(self.batch), *offsets, *sizes, *splits, *order, Scalar(0), Scalar(1)]
+        order = [self.band_rows, self.b_streams, self.out_streams, self.blocks.start, len(self.blocks)]
+        fields += [*batch_fields(self.batch), self.a_rows or 0]
+        return [*fields, *offsets, *sizes, *splits, *order, Scalar(0), Scalar(1)]

@@ -15,7 +15,7 @@ from anygemm.cuda import strict
 from anygemm.cuda.accuracy import accuracy_of
 from anygemm.cuda.constants import SUM_TYPES, Constants, config_header, format_type, numbers_type, scaling_type
 from anygemm.cuda.conversion import conversion_launch, row_counts_launch
-from anygemm.cuda.parameters import Placed, Problem, batch_rank, ceil_div
+from anygemm.cuda.parameters import Placed, Problem, batch_rank, ceil_div, problem_traits
 from anygemm.cuda.pipelines.kernel import Kernel
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Address, Launch
@@ -144,6 +144,7 @@ class KernelProgram(Program[Frame]):
             b_scales=frame.given["b"],
             gate=gate,
             gate_scales=frame.given.get("gate"),
+            a_rows=placed["a_rows"].address if "a_rows" in placed else None,
         )
 
     def epilogue_constants(self, problem: Problem, raw: bool = False) -> Constants:
@@ -176,8 +177,8 @@ class KernelProgram(Program[Frame]):
             "Moduli": numbers_type("int", moduli),
             "Inverses": numbers_type("int", (each and round(2**32 / each) for each in moduli)),
             "SUM_EXPONENT": 0 if raw else route.sum_exponent,
+            **problem_traits(d.epilogue.gate, problem.a_rows is not None),
             "GROUPED": d.grouped,
-            "GATED": d.epilogue.gate,
             "BATCH_RANK": batch_rank(d.batch),
         }
 

@@ -96,7 +96,7 @@ def _one_kernel(descriptor: GemmDescriptor, target: Target, preference: Preferen
     limit, smallest = preference.max_workspace_bytes, None
     if limit is None:
         kernel = choose(with_m(descriptor, rung_of(descriptor.m, descriptor, preference)[-1]), target, preference)
-        return CudaProgram(dataclasses.replace(kernel, task=dataclasses.replace(kernel.task, descriptor=descriptor)))
+        return CudaProgram(kernel.for_descriptor(descriptor))
     kernels = sorted(candidates(descriptor, target, preference), key=lambda kernel: kernel.cycles())
     for program in map(CudaProgram, kernels):
         if limit is None or program.workspace_size <= limit:

@@ -14,8 +14,8 @@ from anygemm.arrays.libraries.numpy import NUMPY
 from anygemm.arrays.overlap import check_apart, check_writable
 from anygemm.arrays.reading import Reading
 from anygemm.arrays.results import Output, result_storage
-from anygemm.contract.descriptor import Activation, BitOp, Epilogue, with_m
-from anygemm.contract.operand import Operand, Parts
+from anygemm.contract.descriptor import Activation, BitOp, Epilogue, GemmDescriptor, with_m
+from anygemm.contract.operand import Operand, Operands, Parts
 from anygemm.contract.products import default_result
 from anygemm.contract.program import Binding, HostStep
 from anygemm.contract.rows import Formula
@@ -176,17 +176,27 @@ class Product:
     def _binder(self, rows: Formula | None) -> Callable[[], Binding]:
         """What gives the steps: for these shapes, or for any rows up to some number."""
         if rows is not None:
-            top = rows.at_most_rows
-            program = select_plan(with_m(self.plan.descriptor, top), self.device, self._preference)._program
-            tall = {
-                name: each.with_rows(top) if name in ARGUMENTS[:3] else each for name, each in self.operands.items()
-            }
-            return functools.partial(program.bind, tall, rows)
+            descriptor, operands = self._at_most(rows)
+            return functools.partial(
+                select_plan(descriptor, self.device, self._preference)._program.bind, operands, rows
+            )
         bind = functools.partial(bind_product, self.plan._program, self.operands, self._swapped)
         if self.device != HOST or "offsets" not in self.operands:
             return bind
         check = functools.partial(_check_offsets, self.operands["offsets"].storage, self.plan.descriptor.m)
         return lambda: Binding([HostStep(check)]).then(bind())
+
+    def _at_most(self, rows: Formula | None) -> tuple[GemmDescriptor, Operands]:
+        """The product with the most rows that there may be."""
+        if rows is None:
+            return self.plan.descriptor, self.operands
+        top = rows.at_most_rows
+        tall = {name: each.with_rows(top) if name in ARGUMENTS[:3] else each for name, each in self.operands.items()}
+        return with_m(self.plan.descriptor, top), tall
+
+    @property
+    def _results(self) -> dict[str, Output]:
+        return {"out": self.result} if self.result else {}
 
     def _call_for(self, rung: range | None) -> Call:
         return Call(
@@ -194,7 +204,7 @@ class Product:
             self._home,
             self.slots,
             self._binder(None if rung is None else Formula.rows(rung[-1])),
-            results={"out": self.result} if self.result else {},
+            results=self._results,
             written=self._written,
             read_scalar=functools.partial(read_scalar, self.is_complex),
             rung=rung,

@@ -8,12 +8,13 @@ import torch as _torch
 from anygemm.cpu import borrow_threads as _borrow_threads
 from anygemm.errors import Unsupported
 from anygemm.torch.exporting import export
+from anygemm.torch.generating import generate
 from anygemm.torch.linear import Linear
 from anygemm.torch.loading import from_pretrained, load_
 from anygemm.torch.pretrained import with_transformers
 from anygemm.torch.quantizing import dequantize_, quantize_
 
-__all__ = ["Config", "Linear", "dequantize_", "export", "from_pretrained", "load_", "quantize_"]
+__all__ = ["Config", "Linear", "dequantize_", "export", "from_pretrained", "generate", "load_", "quantize_"]
 
 if TYPE_CHECKING:
     from anygemm.torch.hub.config import Config

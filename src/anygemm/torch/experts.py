@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from anygemm.torch import operators
-from anygemm.torch.holder import Holder
+from anygemm.torch.fusing.routing import whole_layer
+from anygemm.torch.holder import Holder, autocast
 from anygemm.torch.weights import Weight
 
 IMPLEMENTATION = "anygemm"  # Its name in transformers' `ALL_EXPERTS_FUNCTIONS`.
@@ -40,9 +41,7 @@ class Stack(Holder):
 
     def forward(self, rows: Any, offsets: Any) -> Any:
         arrays, order = self._arrays_beside(rows)
-        if torch.is_autocast_enabled(rows.device.type) and rows.dtype is not torch.float64:
-            rows = rows.to(torch.get_autocast_dtype(rows.device.type))
-        rows = rows if order is None else rows.index_select(-1, order)
+        rows = autocast(rows if order is None else rows.index_select(-1, order))
         return operators.multiply_groups(rows, offsets, self._activations, self._layout, arrays)
 
     def extra_repr(self) -> str:
@@ -114,6 +113,8 @@ def _routed(module: Any, multiply: Multiply, *args: Any, **kwargs: Any) -> Any:
     if kwargs:  # Models name them differently.
         args = inspect.signature(type(module).forward).bind(module, *args, **kwargs).args[1:]
     x, chosen, shares = args
+    if (result := whole_layer(module, x, chosen, shares)) is not None:
+        return result
     count, (tokens, choices) = module.num_experts, chosen.shape
     experts, order = chosen.reshape(-1).sort(stable=True)
     offsets = torch.searchsorted(experts, torch.arange(count, device=x.device), right=True, out_int32=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from anygemm.errors import Error, InvalidProblem, Unsupported
 from anygemm.files.state import ARRAYS, ENTRIES, from_state
@@ -86,6 +87,11 @@ class Holder(nn.Module):
             )
             *arrays, order = self._held().map(lambda each: each.to(x.device)).tensors
         return arrays, order
+
+    def _bare_arrays(self) -> list[Any] | None:
+        """The arrays, if a call of the module would do nothing but multiply by them."""
+        buffers = self._buffers
+        return [buffers[name] for name in BUFFERS] if buffers["weight_order"] is None and is_bare(self) else None
 
     def _keep(self, held: Weight) -> None:
         self._layout, self._offloaded = held.layout, None
@@ -166,6 +172,13 @@ class Holder(nn.Module):
             each._like = torch.empty_like(each._like, device=device)
 
 
+def autocast(x: Any) -> Any:
+    """An input, in the type that PyTorch's own layers would take it in."""
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
+
+
 def holders_in(model: Any) -> dict[str, tuple[str, Holder]]:
     """The path and the module of each quantized weight, by the name of the parameter that it stands for."""
     return {
@@ -173,6 +186,12 @@ def holders_in(model: Any) -> dict[str, tuple[str, Holder]]:
         for path, module in model.named_modules(remove_duplicate=False)
         if isinstance(module, Holder)
     }
+
+
+def is_bare(module: Any) -> bool:
+    """Whether calling it does no more than its class's `forward`, where no gradient is wanted."""
+    has_hooks = module._forward_hooks or module._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks
+    return not has_hooks and "forward" not in module.__dict__
 
 
 def _shape(array: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import nn
 from anygemm.errors import InvalidProblem
 from anygemm.tensors import quantize
 from anygemm.torch import operators, products
-from anygemm.torch.holder import BUFFERS, Holder
+from anygemm.torch.holder import BUFFERS, Holder, autocast
 from anygemm.torch.weights import from_numpy, hold
 
 # Looked up once, because each tenth of a microsecond shows in `forward`.
@@ -21,6 +22,16 @@ _repeat, _arrays_in = products.LAYERS.repeat, operator.itemgetter(*BUFFERS)
 _is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 _FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
+
+
+class _Caller(threading.local):
+    """What the module whose `forward` is running has arranged for its layers; see `fusing/`."""
+
+    def __init__(self) -> None:
+        self.siblings: dict[Any, Any] = {}
+
+
+CALLER = _Caller()
 
 
 class Linear(Holder, nn.Linear):
@@ -51,17 +62,18 @@ class Linear(Holder, nn.Linear):
         buffers, bias = self._buffers, self._parameters.get("bias", self)
         bias = self.bias if bias is self else bias
         is_traced = _is_compiling() or _is_tracing()
+        if (shared := CALLER.siblings.get(self)) is not None and (result := shared.result_of(self, x)) is not None:
+            return result
         if not (is_traced or _is_any_autocast_enabled()) and buffers["weight_order"] is None:
-            result = _repeat((self._layout, self._activations), (x, bias, *_arrays_in(buffers)), None, None)
+            result = _repeat(((self._layout,), self._activations, None), (x, bias, *_arrays_in(buffers)), None, None)
             if result is not None:
                 return result
 
-        if x.dtype not in _FLOATS or not x.ndim or x.shape[-1] != self.in_features:
+        if not self._takes(x):
             raise InvalidProblem(
                 f"x is {x.dtype} of shape {tuple(x.shape)}; use torch floats, [..., {self.in_features}]"
             )
-        if _is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
-            x = x if x.dtype is torch.float64 else x.to(torch.get_autocast_dtype(x.device.type))
+        x = autocast(x)
         arrays, order = self._arrays_beside(x)
         if order is not None:
             x = x.index_select(-1, order)
@@ -74,9 +86,13 @@ class Linear(Holder, nn.Linear):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._details()}, activations={self.activations}"
 
+    def _takes(self, x: Any) -> bool:
+        return bool(x.dtype in _FLOATS and x.ndim and x.shape[-1] == self.in_features)
+
     def _foresee(self) -> None:
         if self._like.is_cuda and self.weight_codes.is_cuda:
-            products.foresee(self._like, self.bias, self._activations, self._layout, self._held().arrays)
+            form = products.Form((self._layout,), self._activations)
+            products.foresee(form, self._like, self.bias, *self._held().arrays)
 
     def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)

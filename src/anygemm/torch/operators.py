@@ -1,13 +1,15 @@
 """The layers' products and their weights' values as operators, which autograd and `torch.compile` can follow."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from anygemm.api import grouped_matmul
+from anygemm.api import grouped_matmul, matmul
 from anygemm.tensors import dequantize
-from anygemm.torch.products import grouped_product, product, rows_of
+from anygemm.torch import products
+from anygemm.torch.products import Form, grouped_product, product, rows_of
 from anygemm.torch.weights import operand_of, read_layout
 
 _WEIGHT = (
@@ -29,7 +31,7 @@ class DifferentiableProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
         _ = ctx.saved_tensors
-        return _gradients(ctx, gradient, lambda: dequantize(operand_of(ctx.layout, ctx.arrays), gradient.dtype))
+        return _gradients(ctx, gradient, linear_gradient if gradient.requires_grad else _input_gradient, ctx.arrays)
 
 
 @torch.library.custom_op(
@@ -63,20 +65,46 @@ def _keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
-    return _gradients(ctx, gradient, lambda: values(gradient.dtype, ctx.layout, *ctx.saved_tensors))
+    return _gradients(ctx, gradient, linear_gradient, ctx.saved_tensors)
 
 
-def _gradients(ctx: Any, gradient: Any, weight: Callable[[], Any]) -> tuple[Any, ...]:
+def _gradients(ctx: Any, gradient: Any, multiply: Callable[..., Any], arrays: Sequence[Any]) -> tuple[Any, ...]:
     """The rounding of activations counts as the identity, since its true gradient is zero."""
     for_x, for_bias, *others = ctx.needs_input_grad
     return (
-        gradient @ weight() if for_x else None,
+        multiply(gradient, ctx.layout, *arrays) if for_x else None,
         gradient.sum_to_size(gradient.shape[-1]) if for_bias else None,
         *(None for _ in others),
     )
 
 
 linear.register_autograd(_backward, setup_context=_keep_weight)
+
+
+def _input_gradient(gradient: Any, layout: str, *arrays: Any) -> Any:
+    return matmul(gradient.detach(), operand_of(layout, arrays), out_format=gradient.dtype)
+
+
+linear_gradient = torch.library.custom_op(
+    "anygemm::linear_gradient", _input_gradient, mutates_args=(), schema=f"(Tensor gradient, {_WEIGHT}) -> Tensor"
+)
+
+
+@linear_gradient.register_fake
+def _gradient_result(gradient: Any, layout: str, *arrays: Any) -> Any:
+    return gradient.new_empty((*gradient.shape[:-1], read_layout(layout)[0].shape[-1]))
+
+
+def _keep_layout(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    _, ctx.layout, *arrays = inputs
+    ctx.save_for_backward(*arrays)
+
+
+def _second_backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+    return linear(gradient, None, None, ctx.layout, *ctx.saved_tensors), *(None for _ in ctx.needs_input_grad[1:])
+
+
+linear_gradient.register_autograd(_second_backward, setup_context=_keep_layout)
 
 
 @torch.library.custom_op(
@@ -104,7 +132,7 @@ def grouped_gradient(gradient: Any, offsets: Any, layout: str, *arrays: Any) -> 
 
 @grouped_gradient.register_fake
 def _grouped_gradient_result(gradient: Any, offsets: Any, layout: str, *arrays: Any) -> Any:
-    return gradient.new_empty((gradient.shape[0], read_layout(layout)[0].shape[-1]))
+    return _gradient_result(gradient, layout)
 
 
 def _keep_groups(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -139,3 +167,46 @@ def look_up(indices: Any, dtype: Any, layout: str, *arrays: Any) -> Any:
 @look_up.register_fake
 def _look_up_result(indices: Any, dtype: Any, layout: str, *arrays: Any) -> Any:
     return indices.new_empty((*indices.shape, read_layout(layout)[0].shape[-1]), dtype=dtype)
+
+
+def _inference_operator(name: str, run: Callable[..., Any], results: Callable[..., list[Any]]) -> Callable[..., Any]:
+    """`run`, which takes a `Form` and tensors, as an operator only where the compiler has to follow it."""
+
+    def call(layouts: str, activations: str | None, activation: Any, arguments: list[Any]) -> list[Any]:
+        result = run(Form(tuple(layouts.splitlines()), activations, activation), *arguments)
+        return list(result) if isinstance(result, tuple) else [result]
+
+    def fake(layouts: str, activations: str | None, activation: Any, arguments: list[Any]) -> list[Any]:
+        shapes = [read_layout(each)[0].shape for each in layouts.splitlines()]
+        return results(shapes[:1] if activation else shapes, *arguments)
+
+    schema = "(str layouts, str? activations, str? activation, Tensor?[] arguments) -> Tensor[]"
+    operator = torch.library.custom_op(f"anygemm::{name}", call, mutates_args=(), schema=schema)
+    operator.register_fake(fake)
+
+    def dispatch(form: Form, *arguments: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            return run(form, *arguments)
+        results = operator("\n".join(form.layouts), form.activations, form.activation, list(arguments))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    return dispatch
+
+
+def _layer_results(shapes: Sequence[Any], x: Any, *_: Any) -> list[Any]:
+    return [x.new_empty((*x.shape[:-1], outputs)) for outputs, _ in shapes]
+
+
+def _sorted_results(shapes: Sequence[Any], x: Any, chosen: Any, *_: Any) -> list[Any]:
+    experts, outputs, _inputs = shapes[0]
+    integers = functools.partial(x.new_empty, dtype=torch.int32)
+    return [x.new_empty((chosen.numel(), outputs)), integers(experts), integers(chosen.shape)]
+
+
+def _summed_results(shapes: Sequence[Any], rows: Any, offsets: Any, places: Any, *_: Any) -> list[Any]:
+    return [rows.new_empty((places.shape[0], shapes[0][1]))]
+
+
+multiply = _inference_operator("multiply", products.multiply, _layer_results)
+to_experts = _inference_operator("to_experts", products.to_experts, _sorted_results)
+from_experts = _inference_operator("from_experts", products.from_experts, _summed_results)

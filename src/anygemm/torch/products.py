@@ -3,38 +3,67 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from anygemm.api import grouped_matmul
 from anygemm.arrays.buffer import Buffer, by_slot
 from anygemm.arrays.coded import adopt, adopt_operand
+from anygemm.contract.descriptor import Activation
 from anygemm.contract.scaling import PARTS
 from anygemm.errors import Error
+from anygemm.files.state import ARRAYS
 from anygemm.formats.quantizing import RECIPES
-from anygemm.product.call import Options, Product, product_for
-from anygemm.runtime.cache import cached
+from anygemm.product.call import Product
+from anygemm.runtime.calls import Call
 from anygemm.runtime.paths import Path
-from anygemm.tensors import Tensor, quantize
-from anygemm.tensors.fused import QuantizingProduct
+from anygemm.tensors import Tensor, quantize, routed
+from anygemm.tensors.fused import LayerOptions, layer_product
 from anygemm.torch.weights import operand_of, read_layout
 
-# Its options are the layout and the activations' format, and its arguments `x`, the bias and the weight's arrays.
-LAYERS = Path("layer", with_rows=1)
+# The options of each are a `Form`. The arguments are those of `multiply`, `to_experts` and `from_experts`.
+LAYERS, _TO_EXPERTS, _FROM_EXPERTS = Path("layer", with_rows=1), Path("to experts"), Path("from experts")
+MOST_WEIGHTS = 3  # The launcher reads the arrays of no more.
 
 _FORESEEN_ROWS = 8192  # Beyond these, a layer has met its kernels already, and they outlast the preparing.
 
 
+class Form(NamedTuple):
+    """What one call does with an input. Its arguments have a bias and the `ARRAYS` for each of the layouts.
+
+    With an activation, a second weight is the gate. With none, each weight has a result of its own.
+    """
+
+    layouts: tuple[str, ...]
+    activations: str | None
+    activation: Activation | None = None
+
+
 def product(x: Any, bias: Any, activations: str | None, layout: str, arrays: Sequence[Any]) -> Any:
     """`x @ weight.T + bias`, in the type of `x`."""
-    result = LAYERS.repeat((layout, activations), (x, bias, *arrays), None, None)
+    return multiply(Form((layout,), activations), x, bias, *arrays)
+
+
+def multiply(form: Form, *arguments: Any) -> Any:
+    """The result or results for an input and its weights."""
+    result = LAYERS.repeat(form, arguments, None, None)
     if result is None:
-        prepared, buffers = _prepare(x, bias, activations, layout, arrays)
-        result = prepared.run(buffers, 1, 1)
-        _remember(prepared, buffers, (layout, activations), (x, bias, *arrays))
+        buffers = _adopt(form, ("a",), arguments)
+        result = (prepared := layer_product(buffers, _options(form))).run(buffers, 1, 1)
+        _remember(prepared, buffers, form, arguments)
     return result
+
+
+def to_experts(form: Form, *arguments: Any) -> Any:
+    """`routed.to_experts`, for the tokens, their choices and the weights."""
+    return _route(_TO_EXPERTS, routed.to_experts, ("a", "chosen"), form, arguments)
+
+
+def from_experts(form: Form, *arguments: Any) -> Any:
+    """`routed.from_experts`, for the results of `to_experts`, the shares and the weight."""
+    return _route(_FROM_EXPERTS, routed.from_experts, ("a", "offsets", "places", "shares"), form, arguments)
 
 
 def grouped_product(rows: Any, offsets: Any, activations: str | None, layout: str, arrays: Sequence[Any]) -> Any:
@@ -57,12 +86,13 @@ def rows_of(indices: Any, layout: str, arrays: Sequence[Any]) -> Tensor:
     return Tensor(take(weight._array, indices), reading, parts=parts)
 
 
-def foresee(like: Any, bias: Any, activations: str | None, layout: str, arrays: Sequence[Any]) -> None:
-    """Start to compile what a layer on a GPU needs for inputs like this one. Any error waits for a real call."""
+def foresee(form: Form, like: Any, *weights: Any) -> None:
+    """Start to compile what a GPU needs for inputs like this one. Any error waits for a real call."""
     with contextlib.suppress(Error), torch.no_grad():
         for rows in (2, 1):
-            x = like.new_empty(rows, read_layout(layout)[0].shape[1])
-            _remember(*_prepare(x, bias, activations, layout, arrays), (layout, activations), (x, bias, *arrays))
+            arguments = like.new_empty(rows, read_layout(form.layouts[0])[0].shape[1]), *weights
+            buffers = _adopt(form, ("a",), arguments)
+            _remember(layer_product(buffers, _options(form)), buffers, form, arguments)
 
 
 def activation_block(activations: str | None, layout: str) -> tuple[int, int] | None:
@@ -73,21 +103,34 @@ def activation_block(activations: str | None, layout: str) -> tuple[int, int] | 
     return 1, columns if rows > 1 else -1
 
 
-def _prepare(
-    x: Any, bias: Any, activations: str | None, layout: str, arrays: Sequence[Any]
-) -> tuple[Product, dict[str, Buffer]]:
-    buffers = {"a": adopt(x, "a"), "b": adopt_operand(operand_of(layout, arrays).T, "b")}
-    if bias is not None:
-        buffers["bias"] = adopt(bias, "bias")
-    options = Options(out_format=x.dtype)
-    if activations is None:
-        return product_for(buffers, False, options, None), buffers
-    block = activation_block(activations, layout)
-    key = ("layer", tuple(each.signature for each in buffers.values()), activations, block)
-    return cached(key, lambda: QuantizingProduct(buffers, options, activations, block)), buffers
+def _options(form: Form) -> LayerOptions:
+    return LayerOptions(form.activation, form.activations, activation_block(form.activations, form.layouts[0]))
 
 
-def _remember(prepared: Product, buffers: dict[str, Buffer], options: Any, arguments: tuple[Any, ...]) -> None:
+def _adopt(form: Form, inputs: Sequence[str], arguments: Sequence[Any]) -> dict[str, Buffer]:
+    """The buffers, in the order of the arguments."""
+    buffers = {name: adopt(each, name) for name, each in zip(inputs, arguments, strict=False)}
+    for index, layout in enumerate(form.layouts):
+        bias, *arrays = arguments[len(inputs) + index * (1 + len(ARRAYS)) :][: 1 + len(ARRAYS)]
+        number = str(index or "")
+        if bias is not None:
+            buffers[f"bias{number}"] = adopt(bias, "bias")
+        buffers["gate" if index and form.activation else f"b{number}"] = adopt_operand(
+            operand_of(layout, arrays).mT, "b"
+        )
+    return buffers
+
+
+def _remember(prepared: Product, buffers: dict[str, Buffer], form: Form, arguments: tuple[Any, ...]) -> None:
     # A slice, such as each sequence's last token, has another stride whenever the sequences have another length.
     rows = _FORESEEN_ROWS if arguments[0].is_contiguous() else 0
-    LAYERS.remember(options, arguments, by_slot(buffers), prepared.call, ladder=prepared.ladder, foreseen_rows=rows)
+    LAYERS.remember(form, arguments, by_slot(buffers), prepared.call, ladder=prepared.ladder, foreseen_rows=rows)
+
+
+def _route(path: Path, make: Callable[..., Call], inputs: Sequence[str], form: Form, arguments: tuple[Any, ...]) -> Any:
+    result = path.repeat(form, arguments, None, None)
+    if result is None:
+        call = make(buffers := _adopt(form, inputs, arguments), _options(form))
+        result = call.run(by_slot(buffers), like=arguments[0])
+        path.remember(form, arguments, by_slot(buffers), call)
+    return result

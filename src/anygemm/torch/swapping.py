@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from anygemm.errors import InvalidProblem, Unsupported
-from anygemm.torch import experts
+from anygemm.torch import experts, fusing
 from anygemm.torch.embedding import Embedding, plain_class, quantize_embedding
 from anygemm.torch.holder import Holder
 from anygemm.torch.linear import Linear
@@ -62,6 +62,7 @@ def install(model: Any, replacements: Iterable[Replacement]) -> None:
             for holder in holders:
                 holder._twins = tuple(holders)
     _swap(model, layers)
+    fusing.fuse(model, set(layers.values()))
 
 
 def uninstall(model: Any) -> Any:
@@ -89,6 +90,7 @@ def uninstall(model: Any) -> Any:
             layers[holder] = _plain_module(holder, made[key])
             attach_hook(layers[holder], hook)
     _swap(model, layers)
+    fusing.unfuse(model)
     return layers.get(model, model)
 
 

@@ -93,6 +93,21 @@ def operand_of(layout: str, arrays: Sequence[Any]) -> Prepared:
     return Prepared(parts.pop("codes"), reading, parts=parts)
 
 
+@functools.cache
+def half_layout(layout: str) -> str | None:
+    """The layout of either half of a weight's rows, if no block spans both but those that span all."""
+    format, (*stack, rows, columns), axis, block, dtypes = json.loads(layout)
+    if rows % 2 or (block and 0 < block[0] < rows and rows // 2 % block[0]):
+        return None
+    return json.dumps([format, [*stack, rows // 2, columns], axis, block, dtypes])
+
+
+def halves_of(arrays: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Views of a weight's arrays, for a `half_layout`."""
+    pairs = [each.chunk(2, -2) if each is not None and each.ndim > 1 else (each,) for each in arrays]
+    return [pair[0] for pair in pairs], [pair[-1] for pair in pairs]
+
+
 def to_state(weight: Weight, activations: str | None = None) -> dict[str, Any]:
     """The entries of a state dict, in the public layout."""
     reading, dtypes = read_layout(weight.layout)

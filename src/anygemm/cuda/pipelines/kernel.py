@@ -3,9 +3,10 @@
 import abc
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, fields
-from typing import ClassVar, Literal, TypeVar
+from dataclasses import dataclass, fields, replace
+from typing import ClassVar, Literal, Self, TypeVar
 
+from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.planes import InputLoadFlow, PlaneFlowPartition
 from anygemm.contract.preference import Pipeline, Preference
 from anygemm.contract.rows import Count
@@ -97,6 +98,21 @@ class Kernel(abc.ABC):
         return self.task.target.multiprocessors // self.cluster * self.cluster
 
     @property
+    def persistent_blocks(self) -> int | None:
+        """The most blocks of a launch, if each goes on to further tiles."""
+        return None
+
+    @property
+    def joint_columns(self) -> int | None:
+        """The columns that its blocks take at a time, if several products can share a launch of it."""
+        return None
+
+    @property
+    def can_index_a(self) -> bool:
+        """Whether its loads can take the rows of a grouped `a` from a list."""
+        return False
+
+    @property
     def cluster_constants(self) -> Constants:
         """Those of `gemm/schedule.cuh` and `gemm/ring.cuh`."""
         return {"CLUSTER": self.cluster, "CLUSTER_AXIS": f"Axis::{self.cluster_axis}"}
@@ -105,6 +121,10 @@ class Kernel(abc.ABC):
     def cluster_text(self) -> str:
         """For `explain`."""
         return f"blocks in a cluster: {self.cluster}" + (f", along {self.cluster_axis}" if self.cluster > 1 else "")
+
+    def for_descriptor(self, descriptor: GemmDescriptor) -> Self:
+        """The same choices, for a product with other M or N."""
+        return replace(self, task=replace(self.task, descriptor=descriptor))
 
     def blocks_along(self, axis: Axis) -> int:
         """The extent of a cluster."""
@@ -233,6 +253,14 @@ class TiledKernel(Kernel):
     @property
     def name(self) -> str:
         return f"{self.pipeline} {self.tile_m}x{self.tile_n}"
+
+    @property
+    def persistent_blocks(self) -> int:
+        return self.resident_blocks
+
+    @property
+    def joint_columns(self) -> int:
+        return self.tile_n * self.blocks_along("N")
 
     @property
     def stage_bytes(self) -> int:

@@ -181,6 +181,10 @@ class MmaSyncKernel(TiledKernel):
     def start_cycles(self) -> float:
         return costs.MmaSync.start
 
+    @property
+    def persistent_blocks(self) -> int:
+        return self.task.target.multiprocessors * self.blocks_per_sm
+
     def launch(self, problem: Problem, epilogue: Constants) -> Launch:
         task = self.task
         constants: Constants = {
@@ -207,9 +211,7 @@ class MmaSyncKernel(TiledKernel):
                 config_header(constants, wrapper),
                 task.target.architecture,
             ),
-            smaller(
-                self.tiles_of(problem.m, self.tile_m, self.tile_n), task.target.multiprocessors * self.blocks_per_sm
-            ),
+            smaller(self.tiles_of(problem.m, self.tile_m, self.tile_n), self.persistent_blocks),
             (32 * self.planes, 1),
             problem.fields(),
             shared_bytes=self.stages * self.stage_bytes,

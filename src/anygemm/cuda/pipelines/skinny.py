@@ -73,6 +73,14 @@ class ThinKernel(Kernel):
     def group_cycles(self) -> float:
         return min(super().group_cycles, costs.Skinny.latency)  # A plane reads the offsets together.
 
+    @property
+    def joint_columns(self) -> int | None:
+        return None if self.wide_is_a else self.tile_wide
+
+    @property
+    def can_index_a(self) -> bool:
+        return not self.wide_is_a
+
     def grid(self, problem: Problem) -> Count:
         """`blocks`, for the rows of a run."""
         wide_rows = problem.m if self.wide_is_a else self.task.columns

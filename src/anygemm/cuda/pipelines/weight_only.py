@@ -125,6 +125,18 @@ class WeightOnlyKernel(Kernel):
         return self.tiles_of(self.task.descriptor.m, self.tile_m, self.tile_n)
 
     @property
+    def persistent_blocks(self) -> int | None:
+        return None if self.gathers else self.resident_blocks
+
+    @property
+    def joint_columns(self) -> int:
+        return self.tile_n * self.blocks_along("N")
+
+    @property
+    def can_index_a(self) -> bool:
+        return self.task.k_bytes % 16 == 0
+
+    @property
     def name(self) -> str:
         return f"weight_only {self.tile_m}x{self.tile_n}"
 

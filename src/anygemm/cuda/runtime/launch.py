@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,16 +65,35 @@ class Launch:
         return round_up(_MAP_BYTES * len(self.maps) + 8 * words, _MAP_ALIGNMENT if self.maps else 8)
 
     def link(self, slots: Slots, device: int) -> native.Step:
-        """Pack all but what changes from run to run."""
-        if (blocks := at_most_rows(self.blocks)) > _MOST_BLOCKS:
-            raise Unsupported(f"the problem needs {blocks:,} blocks, more than one launch has; cut it into parts")
-        start, words = _MAP_BYTES * len(self.maps), list[int]()
-        addresses, scalars, counts = [], [], []
-        for field in self.fields:
+        return _linked([(self, slots)], self.blocks, device)
+
+
+class JointLaunch(NamedTuple):
+    """Launches of one kernel as one: `struct Joint`. Each comes with the slots of the call that stand for its own."""
+
+    launches: Sequence[Launch]
+    names: Sequence[Mapping[str, str]]
+    blocks: int
+
+    def link(self, slots: Slots, device: int) -> native.Step:
+        parts = [(each, slots.renamed(names)) for each, names in zip(self.launches, self.names, strict=True)]
+        return _linked(parts, self.blocks, device)
+
+
+def _linked(parts: Sequence[tuple[Launch, Slots]], blocks: Count, device: int) -> native.Step:
+    """Pack all but what changes from run to run."""
+    if (most := at_most_rows(blocks)) > _MOST_BLOCKS:
+        raise Unsupported(f"the problem needs {most:,} blocks, more than one launch has; cut it into parts")
+    block, addresses, scalars, counts, maps = b"", [], [], [], []
+    for launch, slots in parts:
+        maps += [(len(block) + _MAP_BYTES * i, _tensor_map(each, slots)) for i, each in enumerate(launch.maps) if each]
+        end, words = len(block) + launch.parameter_bytes, list[int]()
+        block += bytes(_MAP_BYTES * len(launch.maps))
+        for field in launch.fields:
             if isinstance(field, int):
                 words.append(field)
                 continue
-            at = start + 8 * len(words)
+            at = len(block) + 8 * len(words)
             if isinstance(field, Address):
                 addresses.append((at, _place(field, slots)))
             elif isinstance(field, Formula):
@@ -83,19 +102,19 @@ class Launch:
                 scalars.append((at, field.number))
                 words.append(0)
             words.append(0)
-        block = (bytes(start) + struct.pack(f"{len(words)}q", *words)).ljust(self.parameter_bytes, b"\0")
-        assert len(block) <= native.MOST_PARAMETER_BYTES
-        return native.Launch(
-            kernel=loading.kernel_on(device, self.source),
-            block=block,
-            addresses=addresses,
-            scalars=scalars,
-            counts=counts,
-            maps=[(_MAP_BYTES * i, _tensor_map(each, slots)) for i, each in enumerate(self.maps) if each],
-            blocks=_formula(self.blocks),
-            threads=self.threads,
-            shared_bytes=self.shared_bytes,
-        )
+        block = (block + struct.pack(f"{len(words)}q", *words)).ljust(end, b"\0")
+    assert len(block) <= native.MOST_PARAMETER_BYTES
+    return native.Launch(
+        kernel=loading.kernel_on(device, launch.source),
+        block=block,
+        addresses=addresses,
+        scalars=scalars,
+        counts=counts,
+        maps=maps,
+        blocks=_formula(blocks),
+        threads=launch.threads,
+        shared_bytes=launch.shared_bytes,
+    )
 
 
 def _place(address: Address, slots: Slots) -> Place:

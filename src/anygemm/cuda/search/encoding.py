@@ -7,7 +7,7 @@ from anygemm.contract.metrics import Metric
 from anygemm.contract.program import Binding
 from anygemm.contract.screening import Encoding
 from anygemm.cuda.constants import Constants, config_header, float_literal
-from anygemm.cuda.parameters import ceil_div
+from anygemm.cuda.parameters import ceil_div, problem_traits
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Address, Field, Launch
 from anygemm.cuda.search.passes import Vectors, plain_launch
@@ -46,7 +46,7 @@ def encoding_launch(vectors: Vectors, rows: range, metric: Metric, target: Targe
         **form_constants(metric),
         "Score": "float",
         "Index": "int",
-        "GATED": False,
+        **problem_traits(),
         "LANES": lanes,
         "HELD": min(ceil_div(length, _RUN * lanes), _MOST_HELD_RUNS) if vectors.is_plain else 1,
         "RHO": float_literal(screening.RHO),

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from anygemm.contract.search import SearchDescriptor
 from anygemm.cuda.constants import Constants
-from anygemm.cuda.parameters import Placed, matrix_fields
+from anygemm.cuda.parameters import Placed, matrix_fields, problem_traits
 from anygemm.cuda.pipelines.kernel import STRIP_ROWS
 from anygemm.cuda.runtime.launch import Address, Field, Launch, Scalar
 from anygemm.cuda.search.passes import THREADS, order_constants, plain_launch
@@ -132,7 +132,7 @@ class Rounds:
 
     def constants(self, stage: Stage | None = None) -> Constants:
         """Those of `search/keys.cuh`, and for a stage those of `search/collector.cuh`."""
-        constants = {**order_constants(self._descriptor), "BATCH_RANK": 1, "GATED": False}
+        constants = {**order_constants(self._descriptor), "BATCH_RANK": 1, **problem_traits()}
         return {**constants, "Kept": f"struct {stage.kept}", "RESCORES": self.rescores(stage)} if stage else constants
 
     def rescores(self, stage: Stage) -> bool:

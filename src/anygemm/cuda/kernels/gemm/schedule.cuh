@@ -20,7 +20,7 @@ class Schedule {
   static constexpr u32 CLUSTER_ROWS = TILE_M * blocks_along(Axis::M), CLUSTER_COLUMNS = OUT_N * blocks_along(Axis::N);
 
   const Problem& problem;
-  u32 work = blockIdx.x / CLUSTER;
+  u32 work = problem.block_index() / CLUSTER;
   u32 group = 0, group_first_work = 0;
   int group_begin = 0;
 
@@ -52,7 +52,7 @@ class Schedule {
       tile.row_end = problem.m;
       tile.blank = false;
     }
-    work += gridDim.x / CLUSTER;
+    work += problem.block_count() / CLUSTER;
 
     // Find the range of K.
     tile.split = splits == 1 ? 0 : index / (down * across);

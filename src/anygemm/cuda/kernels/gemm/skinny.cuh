@@ -70,7 +70,8 @@ template <bool WHOLE> INLINE void multiply_step(Sums& sums, Wide& wide, Thin& th
 }
 
 extern "C" __global__ void __launch_bounds__(32 * COMPUTE_PLANES, BLOCKS_PER_SM)
-KERNEL_NAME(const __grid_constant__ Problem problem) {
+KERNEL_NAME(const __grid_constant__ Joint<Problem> joint) {
+  const Problem& problem = joint.own();
   __shared__ Sum plane_sums[COMPUTE_PLANES][TILE_THIN][TILE_WIDE + 4];  // Padded against bank conflicts.
 
   const SkinnyBlock block(problem, TILE_WIDE);

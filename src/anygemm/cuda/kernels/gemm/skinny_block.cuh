@@ -30,10 +30,10 @@ class SkinnyBlock {
         thin(WIDE_IS_A ? problem.b[0] : problem.a),
         wide_rows(WIDE_IS_A ? problem.m : problem.n),
         thin_rows(WIDE_IS_A ? problem.n : problem.m),
-        place{blockIdx.x * tile_rows} {
-    if (u64(blockIdx.x) * tile_rows >= wide_rows) {  // Seldom; divisions would delay the first load.
+        place{problem.block_index() * tile_rows} {
+    if (const u32 index = problem.block_index(); u64(index) * tile_rows >= wide_rows) {  // Seldom; divisions would delay the first load.
       const u32 tiles = ceil_div<u32>(wide_rows, tile_rows), splits = problem.splits;
-      place = {blockIdx.x % tiles * tile_rows, blockIdx.x / tiles % splits, blockIdx.x / tiles / splits};
+      place = {index % tiles * tile_rows, index / tiles % splits, index / tiles / splits};
     }
     if constexpr (GROUPED) {
       await_earlier_kernels();
@@ -63,7 +63,8 @@ class SkinnyBlock {
   template <class Reader> INLINE auto wide_scales(int row) const { return wide_reader<Reader>(row).row(wide_index(row)); }
 
   INLINE const char* thin_row(int row) const {
-    return thin.start(problem.batch, place.batch) + ((GROUPED ? place.first_thin_row : 0) + smaller(row, thin_rows - 1)) * thin.row_stride;
+    const u32 index = (GROUPED ? place.first_thin_row : 0) + smaller(row, thin_rows - 1);
+    return thin.start(problem.batch, place.batch) + (INDEXES_A ? problem.a_rows[index] : index) * thin.row_stride;
   }
 
   // Adds the sums of `planes` planes in order, and finishes them. The block has a thread for each row that it reads.

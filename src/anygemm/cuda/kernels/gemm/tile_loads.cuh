@@ -50,6 +50,43 @@ template <int ROWS, int BLOCKS> class TileColumns {
   }
 };
 
+// A tile's rows of a that lie apart, by `Problem::a_rows`. TMA cannot fetch those, so PLANES planes copy them, in its
+// layout: eight lanes take 128 bytes of a row. Each of their threads then arrives at the stage's barrier.
+template <int ROWS, int PLANES> class IndexedRows {
+  static constexpr int DOWN = 4 * PLANES, PASSES = ROWS / DOWN;
+
+  const Problem& problem;
+  u32 sources[ceil_div(PASSES, 8)];  // The eight lanes of a row keep the indices of eight passes between them.
+  int rows_left;
+
+  static INLINE u32 own() { return threadIdx.x / 8 % DOWN; }
+
+ public:
+  INLINE explicit IndexedRows(const Problem& problem) : problem(problem) {}
+
+  INLINE void place(const Tile& tile) {
+    rows_left = tile.row_end - tile.row - own();
+    UNROLL for (int i = 0; i < ceil_div(PASSES, 8); ++i) {
+      const int row = (8 * i + lane_index() % 8) * DOWN;
+      sources[i] = row < rows_left ? problem.a_rows[tile.row + own() + row] : 0;
+    }
+  }
+
+  // Rows past the group keep old data, which reaches only sums that are dropped.
+  template <int BOXES> INLINE void load(u32 destination, int first_byte, u32 barrier) const {
+    const int byte = first_byte + lane_index() % 8 * 16, k_bytes = problem.k_bytes;
+    destination += swizzle<128>(own() * 128 + lane_index() % 8 * 16);
+    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+      const u32 source = __shfl_sync(~0u, sources[pass / 8], pass % 8, 8);
+      const char* from = problem.a.data + byte + u64(source) * u32(problem.a.row_stride);
+      if (pass * DOWN < rows_left)
+        UNROLL for (int box = 0; box < BOXES; ++box)
+          copy_async_or_zeros(destination + (box * ROWS + pass * DOWN) * 128, from + 128 * box, byte + 128 * box >= k_bytes);
+    }
+    arrive_after_copies(barrier);
+  }
+};
+
 // A tile's part of b, and behind it that of any gate. `Part` is one of the two classes above, for OUT_N rows.
 template <class Part, int ROW_BYTES> class TileOfB {
   Part parts[B_COUNT];
@@ -76,6 +113,8 @@ struct Operands {
     UNROLL for (const OperandMaps& maps : b_maps) maps.prefetch();
   }
 };
+
+INLINE const Problem& problem_in(const Operands& operands) { return operands.problem; }
 
 // A group's tile may start on any row, for which there is no map; it leaves the end of A to TMA's zeros.
 template <class A, class B> INLINE void place_operands(const Problem& problem, const Tile& tile, A& a, B& b) {

@@ -7,6 +7,8 @@ struct Parameters {
   Operands operands;
 };
 
+INLINE const Problem& problem_in(const Parameters& parameters) { return parameters.operands.problem; }
+
 // Each plane has its own ring of slabs, so planes never wait for each other. A tile takes longer to leave than to
 // finish, so its last KEPT_SLABS wait in spare registers, and leave during the next tile's first steps.
 class Storer {
@@ -105,6 +107,7 @@ INLINE void compute(const Parameters& parameters, int index) {
 }
 
 extern "C" __global__ void __launch_bounds__(32 * (COMPUTE_PLANES + LOAD_PLANES), 1) __cluster_dims__(CLUSTER, 1, 1)
-KERNEL_NAME(const __grid_constant__ Parameters parameters) {
+KERNEL_NAME(const __grid_constant__ Joint<Parameters> joint) {
+  const Parameters& parameters = joint.own();
   run_block(parameters.operands, [&](int index) { compute(parameters, index); });
 }

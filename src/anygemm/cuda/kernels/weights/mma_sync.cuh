@@ -28,7 +28,9 @@ class DecodedColumns {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(32 * COMPUTE_PLANES, BLOCKS_PER_SM) KERNEL_NAME(const __grid_constant__ Problem problem) {
+extern "C" __global__ void __launch_bounds__(32 * COMPUTE_PLANES, BLOCKS_PER_SM)
+KERNEL_NAME(const __grid_constant__ Joint<Problem> joint) {
+  const Problem& problem = joint.own();
   Weights::fill_table(threadIdx.x, blockDim.x);
   run_block<Schedule, TensorCores<Sum, DecodedColumns>>(problem, [&](Sums& sums, const Tile& tile, int row, int column, int index) {
     UNROLL for (auto& strip : sums) UNROLL for (Sum& sum : strip) sum /= Weights::UNIT;

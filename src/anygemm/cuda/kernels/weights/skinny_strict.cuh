@@ -36,7 +36,8 @@ template <class F> INLINE float code_at(const Run<F, STEP>& chunk, int i) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Problem problem) {
+extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Joint<Problem> joint) {
+  const Problem& problem = joint.own();
   __shared__ __align__(16) float panel[TILE_THIN][CHAIN];
 
   const SkinnyBlock block(problem, THREADS);

@@ -13,6 +13,8 @@ struct Parameters {
   Problem problem;
 };
 
+INLINE const Problem& problem_in(const Parameters& parameters) { return parameters.problem; }
+
 using Scale = PairScale<WeightScaling, MathFormat>;
 
 // A lane loads CHUNK elements at a time, and four lanes make a round.
@@ -63,12 +65,15 @@ class Panel {
         first_element(first_step * STEP),
         units(steps * STEP_UNITS) {}
 
-  INLINE void fetch(const char* matrix, i64 row_stride, int k) const {
+  INLINE void fetch(const SkinnyBlock& block, int k) const {
+    const char* const matrix = block.thin_row(0);
+    const i64 row_stride = block.thin.row_stride;
     for_own_units([&](int unit, int row, int down) {
-      const char* from = matrix + row * row_stride + 2 * (first_element + 8 * unit);
+      const int element = first_element + 8 * unit;
+      const char* from = matrix + row * row_stride + 2 * element;
       u32 to = shared_address(shared) + start + row * pitch + staged(unit);
       _Pragma("unroll 1") for (; row < rows; row += down, from += down * row_stride, to += down * pitch)
-        copy_async_or_zeros(to, from, first_element + 8 * unit >= k);
+        copy_async_or_zeros(to, INDEXES_A ? block.thin_row(row) + 2 * element : from, element >= k);
     });
     commit_copies();
   }
@@ -193,8 +198,9 @@ template <class D, bool FOLDS_SCALE> INLINE void multiply(Sum (&sums)[THIN_EIGHT
 
 // ---- The kernel
 
-extern "C" __global__ void __launch_bounds__(32 * MOST_PLANES, 1) KERNEL_NAME(const __grid_constant__ Parameters parameters) {
+extern "C" __global__ void __launch_bounds__(32 * MOST_PLANES, 1) KERNEL_NAME(const __grid_constant__ Joint<Parameters> joint) {
   // Find this plane's rows and steps.
+  const Parameters& parameters = joint.own();
   const Problem& problem = parameters.problem;
   const int row_planes = parameters.row_planes, teams = parameters.teams;
   const int team = u32(plane_index()) / row_planes, row_plane = plane_index() - team * row_planes;
@@ -214,7 +220,7 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_PLANES, 1) KERNEL_NAME(co
   };
   const auto fetch = [&](int step, u32 start) {
     block.place = place;
-    panel_at(step, start).fetch(block.thin_row(0), block.thin.row_stride, problem.k);
+    panel_at(step, start).fetch(block, problem.k);
   };
 
   // The activations go first: loads return in order, and the weights have further to come.

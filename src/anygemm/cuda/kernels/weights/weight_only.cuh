@@ -16,10 +16,12 @@ INLINE void load(const Operands& parameters, bool is_leading_plane) {
   Schedule schedule(problem);
   Tile tile;
   TileRows<TILE_M, 128, SHARERS> a;
+  IndexedRows<TILE_M, LOAD_PLANES> indexed_a(problem);
   TileOfB<TileRows<OUT_N, WEIGHT_ROW_BYTES, 1>, WEIGHT_ROW_BYTES> b;
   const auto find_tile = [&] {
     if (!schedule.next(tile)) return false;
     place_operands(problem, tile, a, b);
+    if constexpr (INDEXES_A) indexed_a.place(tile);
     return true;
   };
 
@@ -27,18 +29,23 @@ INLINE void load(const Operands& parameters, bool is_leading_plane) {
   bool has_tile = is_leading_plane && !GROUPED && find_tile();
   Ring::await_open();
   await_earlier_kernels();
-  if (!is_leading_plane || !is_first_lane()) return;
+  const bool drives_tma = is_leading_plane && is_first_lane();
+  if (!drives_tma && !INDEXES_A) return;
   if constexpr (GROUPED) has_tile = find_tile();
 
   for (Ring ring; has_tile; has_tile = !GATHERS && find_tile()) {
     for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step, ring.advance()) {
       await_phase(ring.empty(), ring.parity ^ 1);
-      arrive_expecting(ring.full(), BOXES * a.bytes() + b.bytes());
-      b.load(ring.address() + BOXES * BOX_BYTES, parameters.b_maps, step * WEIGHT_ROW_BYTES, ring.full(), problem.b_streams);
-      UNROLL for (int box = 0; box < BOXES; ++box)
+      if (drives_tma) {
+        arrive_expecting(ring.full(), !INDEXES_A * BOXES * a.bytes() + b.bytes());
+        b.load(ring.address() + BOXES * BOX_BYTES, parameters.b_maps, step * WEIGHT_ROW_BYTES, ring.full(), problem.b_streams);
+      }
+      if constexpr (INDEXES_A) indexed_a.load<BOXES>(ring.address(), step * STEP_BYTES, ring.full());
+      else UNROLL for (int box = 0; box < BOXES; ++box)
         a.load(ring.address() + box * BOX_BYTES, parameters.a_maps, step * STEP_BYTES + 128 * box, ring.full(), false);
     }
   }
+  if constexpr (INDEXES_A) commit_copies(), await_copies<0>();  // A thread must outlive its arrivals.
 }
 
 // ---- Multiplying
@@ -185,10 +192,11 @@ INLINE void compute(const Problem& problem, int index) {
 }
 
 extern "C" __global__ void __launch_bounds__(32 * (COMPUTE_PLANES + LOAD_PLANES), 1) __cluster_dims__(CLUSTER, 1, 1)
-KERNEL_NAME(const __grid_constant__ Operands parameters) {
+KERNEL_NAME(const __grid_constant__ Joint<Operands> joint) {
+  const Operands& parameters = joint.own();
   const int plane = plane_index();
   if (Roles::elect_load_leader(plane, lane_index())) parameters.prefetch_maps();
-  Ring::open(plane == 0, 1, TEAM_PLANES);
+  Ring::open(plane == 0, 1 + INDEXES_A * 32 * LOAD_PLANES, TEAM_PLANES);
   if (Roles::is_load_plane(plane)) {
     shrink_registers<LOAD_REGISTERS>();
     load(parameters, Roles::elect_load_leader(plane, 0));

@@ -1,0 +1,41 @@
+"""All about a model that a captured graph has taken for granted. The values in its tensors are not part of that."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+_MODULE_STATE = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+# What a model notes for itself as it runs, and what only decides how tokens are chosen.
+_NOTES = frozenset({"_fusion_plan", "_first_product", "generation_config", "_previous_max_cache_length"})
+_IGNORED = _MODULE_STATE | _NOTES
+_CONSTANTS = frozenset({bool, int, float, str, type(None), torch.dtype})
+
+
+def fingerprint(model: Any) -> tuple[list[Any], list[Any]]:
+    """A list that changes when the model's modules, settings or addresses do; and the memory at those addresses."""
+    marks: list[Any] = [
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        torch.backends.cuda.matmul.fp32_precision,
+    ]
+    waiting, seen, storages = [model], set[int](), []
+    while waiting:
+        value = waiting.pop()
+        if (kind := type(value)) in _CONSTANTS:
+            marks.append(value)
+        elif isinstance(value, torch.Tensor):
+            marks += value.data_ptr(), value.dtype, value.shape, value.stride()
+            storages.append(value.untyped_storage())
+        elif kind in (list, tuple, set, frozenset) or isinstance(value, dict):
+            marks.append(len(value))
+            waiting += (*value, *value.values()) if isinstance(value, dict) else value
+        elif id(value) not in seen and (isinstance(value, nn.Module) or hasattr(value, "to_diff_dict")):
+            seen.add(id(value))
+            names = vars(value).keys() - _IGNORED
+            marks += id(value), kind, getattr(kind, "forward", None), names
+            waiting += (each for name, each in vars(value).items() if name in names)
+        else:
+            marks.append(id(getattr(value, "__func__", value)))  # peft binds some methods anew at each call.
+    return marks, storages

@@ -1,0 +1,104 @@
+"""Fewer launches in an unchanged model: a module whose layers can run together becomes a subclass that runs them so.
+
+It keeps its children, and its own `forward` serves whenever a hook, an adapter or a gradient could tell.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from anygemm.torch.fusing.kinds import Shared
+from anygemm.torch.fusing.plans import Plan
+from anygemm.torch.linear import CALLER
+
+
+class Fused:
+    """The first base of such a subclass."""
+
+    _plain_class: Any
+    _fusion_plan: Plan | None = None
+
+    def _fused_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        forward = self._plain_class.forward
+        plan = None if torch.is_grad_enabled() else self._fusion_plan_for(forward)
+        if plan is None:
+            return forward(self, *args, **kwargs)
+        if len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor:
+            if (result := plan.run_rewritten(self, args[0])) is not None:
+                return result
+        siblings, outer = {}, CALLER.siblings
+        for each in plan.siblings:
+            shared = Shared(each, self)
+            for name in each.names:
+                siblings[self._modules[name]] = shared
+        CALLER.siblings = siblings
+        try:
+            return forward(self, *args, **kwargs)
+        finally:
+            CALLER.siblings = outer
+
+    def _fusion_plan_for(self: Any, forward: Callable[..., Any]) -> Plan | None:
+        plan: Plan | None = self._fusion_plan
+        if plan is None or not plan.serves(self, forward):
+            if torch.compiler.is_compiling():
+                return None
+            plan = self._fusion_plan = Plan(self, forward)
+        return plan
+
+    def _foresee_fusions(self: Any) -> None:
+        for each in self._fusion_plan_for(self._plain_class.forward).fusions:
+            each.foresee(self)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)  # type: ignore[misc]
+        self._foresee_fusions()
+        return self
+
+    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
+        state = {name: value for name, value in self.__getstate__().items() if name != "_fusion_plan"}
+        return new_module, (self._plain_class,), state
+
+
+def fuse(model: Any, layers: Any) -> None:
+    """Change the class of each parent of these layers that has anything to fuse."""
+    for module in model.modules():
+        if any(child in layers for child in module._modules.values()) and _may_subclass(module):
+            if not isinstance(module, Fused) and (plan := Plan(module, type(module).forward)).fusions:
+                module.__class__, module._fusion_plan = _fused_class(type(module)), plan
+            if isinstance(module, Fused):
+                module._foresee_fusions()
+
+
+def unfuse(model: Any) -> None:
+    """Give each module its own class again."""
+    for module in model.modules():
+        if isinstance(module, Fused) and type(module).__bases__[0] is Fused:
+            vars(module).pop("_fusion_plan", None)
+            module.__class__ = module._plain_class
+
+
+def new_module(plain: type) -> Any:
+    """An empty module. Pickles name this function."""
+    return object.__new__(_fused_class(plain))
+
+
+def _may_subclass(module: Any) -> bool:
+    """Libraries look a whole model's class up in their tables, and one that pickles its own way was made at run time."""
+    kind = type(module)
+    is_made = kind.__reduce_ex__ is not nn.Module.__reduce_ex__ or kind.__reduce__ is not nn.Module.__reduce__
+    return isinstance(module, Fused) or not (is_made or hasattr(module, "save_pretrained"))
+
+
+@functools.cache
+def _fused_class(plain: Any) -> type:
+    @functools.wraps(plain.forward)
+    def forward(self: Fused, *args: Any, **kwargs: Any) -> Any:
+        return self._fused_forward(*args, **kwargs)
+
+    names = {"__module__": plain.__module__, "__qualname__": plain.__qualname__, "__doc__": plain.__doc__}
+    return type(plain.__name__, (Fused, plain), {**names, "_plain_class": plain, "forward": forward})

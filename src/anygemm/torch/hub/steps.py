@@ -1,0 +1,180 @@
+"""One step of a decoder over a static cache, as a CUDA graph. It holds its tensors, and nothing of the model."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils._pytree import tree_map_only
+from transformers.cache_utils import Cache, StaticCache, StaticLayer, StaticSlidingWindowLayer
+
+_MOST_COMPILED = 256
+
+
+def can_run(model: Any) -> bool:
+    """Whether a replay would do all that a call does: on one GPU, with no hook, and with keys and values alone."""
+    modules = list(model.modules())
+    tensors = (each for module in modules for each in (*module._parameters.values(), *module._buffers.values()))
+    devices = {each.device for each in tensors if each is not None}
+    hooks = [*_global_forward_hooks.values(), *_global_forward_pre_hooks.values()]
+    hooks += (
+        each for module in modules for each in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    )
+    # Those of transformers only collect outputs, of which none are wanted.
+    has_hooks = any(not str(getattr(each, "__module__", "")).startswith("transformers.") for each in hooks)
+    if len(devices) != 1 or not has_graphs(*devices) or has_hooks or model.config.is_encoder_decoder:
+        return False
+    return bool(model._supports_default_dynamic_cache() and _layer_count(model))
+
+
+def has_graphs(device: Any) -> bool:
+    """Whether `capture` works there."""
+    return bool(device.type == "cuda")
+
+
+def cache_argument(model: Any) -> str:
+    """transformers has renamed it."""
+    return "past_key_values" if "past_key_values" in inspect.signature(model.forward).parameters else "cache"
+
+
+def _layer_count(model: Any) -> int:
+    """0 unless each layer of the cache has just keys and values."""
+    try:
+        layers = StaticCache(config=model.config, max_cache_len=1).layers
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return 0
+    return len(layers) * all(type(each) in (StaticLayer, StaticSlidingWindowLayer) for each in layers)
+
+
+class _StepLayer(StaticLayer):  # type: ignore[misc]
+    """A layer's keys and values during a step. All layers share one position, which saves each three launches."""
+
+    def __init__(self, layer: Any, before: Any, after: Any) -> None:
+        vars(self).update(vars(layer))
+        self.cumulative_length, self._after = before, after
+
+    def update(self, key_states: Any, value_states: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
+        place, self.cumulative_length = self.cumulative_length.view(1), self._after
+        return self.keys.index_copy_(2, place, key_states), self.values.index_copy_(2, place, value_states)
+
+
+class Step:
+    """A cache of some length, and once it is captured, the graph that adds a token to it and leaves `logits`."""
+
+    def __init__(self, model: Any, rows: int, length: int) -> None:
+        # A sliding window is a mask over the whole cache. transformers' own layer for it counts on the host.
+        self.cache = Cache(layers=[StaticLayer(max_cache_len=length) for _ in range(_layer_count(model))])
+        self.length = length
+        self.tokens = torch.zeros(rows, 1, dtype=torch.long, device=model.device)
+        self.filled = torch.zeros((), dtype=torch.long, device=model.device)
+        self.mask = torch.ones(rows, length, dtype=torch.long, device=model.device)
+        self.positions: Any = None
+        self.logits: Any = None
+        self.replay: Callable[[], Any] | None = None
+
+    @property
+    def states(self) -> list[Any]:
+        """The keys and the values of each layer that has met any."""
+        return [each for layer in self.cache.layers if layer.is_initialized for each in (layer.keys, layer.values)]
+
+    def empty_cache(self) -> None:
+        """Masked values are multiplied by zero, so an earlier call's NaN must not stay."""
+        lengths = [layer.cumulative_length for layer in self.cache.layers]
+        for tensors in filter(None, (self.states, lengths)):
+            torch._foreach_zero_(tensors)
+
+    def start(self, filled: int, mask: Any, positions: Any) -> None:
+        """Go on from a cache that holds so many tokens. `positions` are the next one's."""
+        self.filled.fill_(filled)
+        self.mask.fill_(1)
+        if mask is not None:
+            self.mask[:, : mask.shape[1]] = mask
+        if self.positions is None and positions is not None:
+            self.positions = positions.to(self.tokens.device, copy=True)
+        elif positions is not None:
+            self.positions.copy_(positions)
+
+    def capture(self, model: Any, constants: Mapping[str, Any], compile: bool) -> None:
+        """It leaves the position as it was. Raises if the step needs the host."""
+        name, adds_mask = cache_argument(model), model.config._attn_implementation == "sdpa"
+        given = {
+            **constants,
+            "attention_mask": self.mask,
+            **({} if self.positions is None else {"position_ids": self.positions}),
+        }
+        forward = _compiled(model) if compile else model
+
+        def logits() -> Any:
+            after = self.filled + 1
+            cache = Cache(layers=[_StepLayer(layer, self.filled, after) for layer in self.cache.layers])
+            inputs = model.prepare_inputs_for_generation(self.tokens, next_sequence_length=1, **given, **{name: cache})
+            if adds_mask:
+                inputs["attention_mask"] = tree_map_only(
+                    torch.Tensor, lambda each: _additive(each, model.dtype), inputs.get("attention_mask")
+                )
+            return forward(**inputs, return_dict=True).logits[:, -1]
+
+        def step() -> None:
+            self.logits.copy_(logits())
+            for each in (self.filled, self.positions):
+                if each is not None:
+                    each.add_(1)
+
+        # The first call compiles, and decides which fusions to trust.
+        with _as_in_decoding(model):
+            self.logits = logits().clone()
+            self.replay = capture(logits, step, self.tokens.device)
+
+
+def capture(trial: Callable[[], Any], step: Callable[[], None], device: Any) -> Callable[[], Any]:
+    """What replays the step. A failed capture can spoil PyTorch's generators, so `trial` first shows any wait."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device):
+        own, current = torch.cuda.Stream(), torch.cuda.current_stream()
+        own.wait_stream(current)
+        try:
+            with torch.cuda.stream(own):
+                with _refusing_to_wait():
+                    trial()
+                graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    step()
+                finally:
+                    graph.capture_end()
+        finally:
+            current.wait_stream(own)
+    return graph.replay
+
+
+@contextlib.contextmanager
+def _as_in_decoding(model: Any) -> Iterator[None]:
+    """Some versions of transformers run experts otherwise while they decode. Autocast's copies would not last."""
+    for_experts = getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)
+    with for_experts(), torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False):
+        yield
+
+
+@contextlib.contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    mode = torch._C._cuda_get_sync_debug_mode()
+    torch._C._cuda_set_sync_debug_mode(2)
+    try:
+        yield
+    finally:
+        torch._C._cuda_set_sync_debug_mode(mode)
+
+
+def _compiled(model: Any) -> Any:
+    """Every model and length counts against one limit on compiling again."""
+    return torch._dynamo.config.patch(recompile_limit=_MOST_COMPILED)(torch.compile(model.__call__, dynamic=False))
+
+
+def _additive(mask: Any, dtype: Any) -> Any:
+    """What PyTorch's attention would make of the mask in each layer."""
+    if mask.dtype is not torch.bool or mask.ndim != 4:
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)
