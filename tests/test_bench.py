@@ -11,10 +11,12 @@ import pytest
 
 from anygemm.bench import cases, cpu_peers
 from anygemm.bench.case_table import CASES, select_cases
-from anygemm.bench.cases import Case, DecodeCase, FirstCallCase
+from anygemm.bench.cases import Case, FirstCallCase
 from anygemm.bench.check import Samples, WrongResult, group_ends
 from anygemm.bench.cpu import CpuBench
+from anygemm.bench.cpu_cases import ModelCase
 from anygemm.bench.first_call import FirstCalls
+from anygemm.bench.model_cases import TransformersCase
 from anygemm.bench.precompile import product_of
 from anygemm.bench.report import as_record
 from anygemm.bench.row import Row
@@ -26,7 +28,12 @@ from anygemm.formats.table import Format
 
 def shrunk(case):
     """The same kind of case, at a size that PyTorch takes on every device."""
-    if isinstance(case, DecodeCase):
+    if isinstance(case, TransformersCase):
+        config = {**case.config, "num_attention_heads": 8, "num_experts": 8, "vocab_size": 500}
+        return dataclasses.replace(
+            case, m=9, n=64, k=128, batch=1, layers=1, new_tokens=min(case.new_tokens, 2), config=config
+        )
+    if isinstance(case, ModelCase):
         return dataclasses.replace(case, n=384, k=256, layers=2, heads=4, cached_heads=2, vocabulary=50, context=9)
     if isinstance(case, cases.SearchCase):
         return dataclasses.replace(case, m=min(case.m, 5), n=300, k=256)

@@ -58,6 +58,41 @@ def test_skipped_experts_run_beside_quantized_ones(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "dtype", "options", "launches"),
+    [
+        ("Qwen3MoeForCausalLM", torch.bfloat16, {"weights": "int4"}, 4),
+        ("MixtralForCausalLM", torch.float16, {"weights": "uint4", "block": (1, 32), "zero_point": True}, 4),
+        ("MixtralForCausalLM", torch.bfloat16, {"weights": "int8", "block": (1, -1), "activations": "int8"}, 7),
+        ("MixtralForCausalLM", torch.bfloat16, {"weights": "fp8", "block": (128, 128), "activations": "fp8"}, None),
+        ("MixtralForCausalLM", torch.float32, {"weights": "nvfp4"}, None),
+        ("GptOssForCausalLM", torch.bfloat16, {"weights": "mxfp4"}, None),
+    ],
+)
+def test_a_whole_layer_in_a_few_launches(family, dtype, options, launches):
+    cuda_torch()
+    sizes = {"hidden_size": 416, "intermediate_size": 384, "moe_intermediate_size": 384, "num_hidden_layers": 1}
+    sizes["num_experts" if family.startswith("Qwen") else "num_local_experts"] = 11
+    ours = ag.torch.quantize_(build(family, **sizes).to("cuda", dtype), **options).model.layers[0].mlp.experts
+    for tokens in (1, 7, 90, 1500):
+        x, shares = torch.randn(tokens, 416, device="cuda", dtype=dtype), torch.rand(3, tokens, device="cuda").T
+        chosen = torch.randint(12, (tokens, 5), device="cuda")  # 11 stands for no expert.
+        chosen = chosen.masked_fill(chosen == 4, 5).to(torch.int32 if tokens == 7 else torch.int64)[:, 1:4]
+        expected = ours(x, chosen, shares).detach().float()  # With gradients, it takes PyTorch's operations.
+        with torch.no_grad():
+            first = ours(x, chosen, shares)
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+                got = ours(x, chosen, shares)
+        assert torch.equal(got, first)
+        assert got.dtype is dtype
+        assert (
+            (got - expected).norm(dim=1) <= (0.06 if "activations" in options else 0.02) * expected.norm(dim=1)
+        ).all()
+        ran = [each.name for each in profile.events() if each.device_type.name == "CUDA"]
+        assert launches is None or len(ran) == launches, ran
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("family", ["Qwen3MoeForCausalLM", "GptOssForCausalLM"])
 @torch.no_grad()
 def test_experts_never_wait_for_the_gpu(family):

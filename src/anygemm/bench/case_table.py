@@ -6,7 +6,6 @@ from typing import Literal
 from anygemm.bench.cases import (
     INT4_GROUPS,
     Case,
-    DecodeCase,
     Device,
     ElementCase,
     FirstCallCase,
@@ -21,6 +20,7 @@ from anygemm.bench.cases import (
     in_groups,
 )
 from anygemm.bench.cpu_cases import CPU_JOBS
+from anygemm.bench.model_cases import MODEL_CASES
 from anygemm.bench.search_cases import CPU_SEARCHES, GPU_SEARCHES
 from anygemm.bench.suites import SUITES
 from anygemm.contract.preference import Preference
@@ -147,7 +147,7 @@ CASES: dict[Device, tuple[Case, ...]] = {
         ScaledCase(Format.e4m3, *_MEDIUM, 0.95, a_scheme=_FP8_GROUPS, w_scheme=_FP8_BLOCKS),
         *(ScaledCase(Format.bfloat16, *_LARGE, 0.85, a_scheme=each, w_scheme=each) for each in (_MXFP8, _MXFP4)),
         *(QuantizeCase(format, 8192, 1, 8192, 0.75) for format in (Format.int8, Format.e4m3)),
-        DecodeCase(Format.int4, 1, *_LAYER, 1.5, "Llama 3 8B"),
+        *MODEL_CASES,
         SearchCase(*_SEARCH, 20.0, peer="float16"),
         SearchCase(*_SEARCH, indexed=True),
         SearchCase(*_SEARCH, 1 / 1.5, metric="tanimoto"),

@@ -200,25 +200,6 @@ class ElementCase(Case):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class DecodeCase(Case):
-    """One step of a decoder with `format` weights, for `m` tokens; `n` is its feed-forward width and `k` its own."""
-
-    layers: int = 32
-    heads: int = 32
-    cached_heads: int = 8
-    vocabulary: int = 128256
-    context: int = 1024
-
-    @property
-    def name(self) -> str:
-        return f"decode step {self.format} {self.note}"
-
-    @property
-    def operations(self) -> int:
-        return 0
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
 class FirstCallCase(Case):
     """The first product of a new process, whose kernel is in the disk cache if `warm`. A budget stands for the peer."""
 

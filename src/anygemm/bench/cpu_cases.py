@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from anygemm.bench.cases import Case, DecodeCase, Scheme, in_groups
+from anygemm.bench.cases import Case, Scheme, in_groups
 from anygemm.contract.preference import Preference
 from anygemm.formats.table import Format
 
@@ -39,15 +39,24 @@ class JobCase(Case):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ModelCase(DecodeCase):
+class ModelCase(Case):
     """A Llama through transformers, with int4 weights and int8 activations. It generates if `m` is 1, else prefills."""
 
+    layers: int
+    heads: int
+    cached_heads: int
+    vocabulary: int
+    context: int
     head: str | None = None  # A format for the head, which is tied to the embeddings and otherwise stays as it is.
 
     @property
     def name(self) -> str:
         job = "decoding" if self.m == 1 else f"prefill of {self.m}"
         return f"{self.note} int8 x int4/32 {job}" + f" with an {self.head} head" * bool(self.head)
+
+    @property
+    def operations(self) -> int:
+        return 0
 
 
 def _job(

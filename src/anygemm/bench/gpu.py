@@ -9,6 +9,7 @@ import torch
 from anygemm import cuda
 from anygemm.bench.cases import Case, FirstCallCase, StallCase
 from anygemm.bench.first_call import FirstCalls
+from anygemm.bench.model_cases import TransformersCase
 from anygemm.bench.row import Row, summarize
 from anygemm.bench.search_operands import SearchWork
 from anygemm.bench.stalls import time_stall
@@ -21,6 +22,7 @@ from anygemm.formats.table import Format
 
 _BURST_SECONDS = 0.01
 _SUITE_BURST_SECONDS = 0.005  # There are over a hundred such cases.
+_JOB_BURST_SECONDS = 0.1
 _HOST_BURST_SECONDS = 0.003  # Too few launches to fill the driver's queue, where the host would wait.
 _GRAPH_SECONDS = 0.002  # Long enough to hide the gap between two replays.
 _COPY_BYTES = 1 << 29
@@ -45,8 +47,8 @@ class GpuBench:
 
     method = (
         "Each side replays a CUDA graph of its public call, over copies of the inputs that fill the L2 cache three "
-        "times. Only quantized weights are prepared, once and untimed. Host time is wall clock, with no graph, "
-        "and so is a first call, in a new process that has imported PyTorch and anygemm and started CUDA. "
+        "times. Only quantized weights are prepared, once and untimed. Host time and whole models run with no graph, "
+        "and so does a first call, in a new process that has imported PyTorch and anygemm and started CUDA. "
         "The limit is the longer of two times: "
         "the operations at an H100's measured instruction rate, and the bytes at the bandwidth of a copy."
     )
@@ -57,6 +59,7 @@ class GpuBench:
         "nvidia-cuda-nvrtc",
         "triton",
         "humming-kernels",
+        "transformers",
     )
 
     def __init__(self) -> None:
@@ -113,6 +116,8 @@ class GpuBench:
         contender.check(first())
         if case.host_time:
             return _launch_timer(first)
+        if isinstance(case, TransformersCase):  # The host's time is part of the job.
+            return Timer(lambda repeats: _device_seconds(first, repeats), case.new_tokens or 1)
         read_bytes = sum(each.nbytes for each in inputs) * min(case.m / max(case.groups, 1), 1)  # Some experts idle.
         copies = max(2, math.ceil(3 * self._cache_bytes / read_bytes)) if inputs else 1
         calls = [first, *(contender.bind(*(each.clone() for each in inputs)) for _ in range(copies - 1))]
@@ -140,6 +145,8 @@ class _Replay:
 def _burst_seconds(case: Case) -> float:
     if case.host_time:
         return _HOST_BURST_SECONDS
+    if isinstance(case, TransformersCase):
+        return _JOB_BURST_SECONDS
     return _SUITE_BURST_SECONDS if case.suite else _BURST_SECONDS
 
 

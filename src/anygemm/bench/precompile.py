@@ -1,12 +1,12 @@
 """Compiles the GPU cases' kernels on every core. One after another, they would take longer than the timing does."""
 
-import dataclasses
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from anygemm.arrays.buffer import HOST, Buffer
 from anygemm.arrays.libraries.driver import DRIVER
-from anygemm.bench.cases import Case, DecodeCase, ElementCase, FirstCallCase, StallCase
+from anygemm.bench.cases import Case, ElementCase, FirstCallCase, StallCase
+from anygemm.bench.model_cases import TransformersCase
 from anygemm.bench.search_cases import VectorSearchCase
 from anygemm.contract.program import Slots
 from anygemm.cuda.runtime import background
@@ -36,14 +36,13 @@ def _compile(case: Case, device: int) -> None:
         for step in product_of(case, f"cuda:{device}").call.bind().steps:
             step.link(Slots(), device)  # This starts its compilation.
         return
-    # The first have large operands and compile quickly, and the others time their own compiling.
-    if isinstance(case, ElementCase | VectorSearchCase | FirstCallCase | StallCase):
+    # The first have large operands, or compile ahead by themselves. The last two time their own compiling.
+    if isinstance(case, ElementCase | VectorSearchCase | TransformersCase | FirstCallCase | StallCase):
         return
     from anygemm.bench.work import work_of  # It needs PyTorch.
 
     # These have kernels for making their operands too, so they are simply run once.
-    small = dataclasses.replace(case, layers=1, vocabulary=1) if isinstance(case, DecodeCase) else case
-    work = work_of(small, f"cuda:{device}")
+    work = work_of(case, f"cuda:{device}")
     for side in (work.ours, work.peer) if case.gpu_peer == "humming" else (work.ours,):
         contender = side()
         contender.bind(*contender.inputs)()

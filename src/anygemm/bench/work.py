@@ -2,7 +2,6 @@
 
 from anygemm.bench.cases import (
     Case,
-    DecodeCase,
     ElementCase,
     GatedCase,
     LayerCase,
@@ -11,10 +10,11 @@ from anygemm.bench.cases import (
     ScaledCase,
     SearchCase,
 )
-from anygemm.bench.decoder import DecodeWork
 from anygemm.bench.element_operands import ElementWork
 from anygemm.bench.gated_operands import GatedWork
 from anygemm.bench.layers import LayerWork
+from anygemm.bench.model_cases import TransformersCase
+from anygemm.bench.models import ModelWork
 from anygemm.bench.ordinary_operands import OrdinaryWork
 from anygemm.bench.scaled_operands import QuantizeWork, ScaledOperands
 from anygemm.bench.search_cases import VectorSearchCase
@@ -33,8 +33,8 @@ def work_of(case: Case, device: str) -> Work:
         return GatedWork(case, device)
     if isinstance(case, QuantizeCase):
         return QuantizeWork(case, device)
-    if isinstance(case, DecodeCase):
-        return DecodeWork(case, device)
+    if isinstance(case, TransformersCase):
+        return ModelWork(case, device)
     if isinstance(case, VectorSearchCase):
         return VectorSearchWork(case, device)
     if isinstance(case, SearchCase):
