@@ -17,7 +17,8 @@ _PAGES = ("README.md", "docs/benchmarks.md")
 _PART = re.compile(r"(<!-- results: ([a-z ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 # The cases of each table, by the first word of their names. The rest are plain products.
 _KINDS = {
-    "quantized": ("scaled", "quantize", "decode"),
+    "models": ("model",),
+    "quantized": ("scaled", "quantize"),
     "wide": ("reproducible", "wide"),
     "search": ("search",),
     "elements": ("ops.",),
@@ -28,6 +29,7 @@ _PACKAGES = (
     "nvidia-cublas",
     "nvidia-cuda-nvrtc",
     "triton",
+    "transformers",
     "humming-kernels",
     "numkong",
     "faiss-cpu",
@@ -41,7 +43,8 @@ _HEADLINES = {
     "bfloat16 4095x4097x4099": "bfloat16, 4095x4097x4099",
     "reproducible float32 8192x8192x8192 nt": "float32, 8192³, with the same bits on every machine",
     "scaled bfloat16 x int4/128 1x14336x4096": "bfloat16 x int4 weights, 1x14336x4096",
-    "decode step int4 Llama 3 8B": "A decode step with Llama 3 8B's shapes, in int4",
+    "model Llama 3 8B, 32 layers, int4: model.generate, 32 tokens": "A token of Llama 3 8B's shapes in int4, by `model.generate`",
+    "model Llama 3 8B, 32 layers, int4: ag.torch.generate, 128 tokens": "The same by `ag.torch.generate`, on both sides",
     "search hamming top-10 4096x1048576x1024": "Hamming top-10 of 4,096 queries in 2^20 rows of 1,024 bits",
     "bfloat16 64x64x64 host time": "Host time of a repeated small call",
 }
@@ -59,6 +62,7 @@ def publish(root: Path) -> None:
         "clear losses": partial(_clear_losses, gpu, cpus),
         "gpu": partial(_heading, gpu),
         **{kind: partial(_cases, _of_kind(gpu, kind)) for kind in ("products", *_KINDS)},
+        "models": partial(_models, _of_kind(gpu, "models")),
         "suites": partial(_suites, gpu),
         "misses": partial(_misses, [gpu, *cpus]),
         "losses": partial(_losses, [gpu, *cpus]),
@@ -126,6 +130,25 @@ def _cases(records: list[Record]) -> str:
     }
     shown = {heading: cell for heading, cell in cells.items() if any(map(cell, records))}
     return _table(list(shown), [[cell(record) for cell in shown.values()] for record in records])
+
+
+def _models(records: list[Record]) -> str:
+    """Both sides' speeds, since much of a replayed step's gain is not the format's."""
+
+    def speed(record: Record, seconds: float | None) -> str:
+        return f"{1 / seconds:.0f} tokens/s" if seconds and "generate" in record["case"] else duration(seconds)
+
+    rows = [
+        (
+            *each["case"].removeprefix("model ").split(": "),
+            speed(each, each["seconds"]),
+            speed(each, each["peer_seconds"]),
+            _ratio(each),
+            _target(each),
+        )
+        for each in records
+    ]
+    return _table(("Model", "Job", ">Quantized", ">bfloat16", ">Ratio", ">Target"), rows)
 
 
 def _suites(gpu: Record) -> str:

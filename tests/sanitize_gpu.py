@@ -19,7 +19,14 @@ from support.variants import forced, kernels_for, traits
 
 import anygemm as ag
 from anygemm import cuda
+from anygemm.arrays.buffer import by_slot
+from anygemm.arrays.coded import describe
+from anygemm.arrays.libraries.driver import DRIVER
+from anygemm.runtime.calls import Call
+from anygemm.runtime.site import Site
 from anygemm.search.calls import search_arrays
+from anygemm.tensors import routed
+from anygemm.tensors.fused import LayerOptions, layer_product
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
 ROLES = ag.PlaneFlowPartition
@@ -105,6 +112,55 @@ def check_product(arguments, kernel):
     np.testing.assert_array_equal(np.asarray(result, np.float64), np.asarray(expected, np.float64), kernel.name)
 
 
+def layer_checks():
+    for rows, format in itertools.product((1, 45, 301), (None, "int8")):
+        yield functools.partial(check_siblings, rows, format)
+        yield functools.partial(check_experts, rows, format)
+
+
+def on_gpu(**arrays):
+    site = Site(DRIVER, 0)
+    return {name: site.bring(describe(each, name)) for name, each in arrays.items()}
+
+
+def on_host(buffers, call):
+    """The results of a call of the layers' own, which has no public form for NumPy."""
+    made = {name: each.new() for name, each in call.results.items()}
+    Call(DRIVER, 0, (*call.slots, *made), call.bind).run(by_slot(buffers) | made)
+    return [Site(DRIVER, 0).fetch(each) for each in made.values()]
+
+
+def layer_input(rng, *shape):
+    """With 127 in each row, rounding to int8 is exact."""
+    return np.concatenate([np.full((*shape[:-1], 1), 127), rng.integers(-2, 3, shape)[..., 1:]], -1).astype(np.float16)
+
+
+def check_siblings(rows, format):
+    rng, kind = np.random.default_rng(0), ("int8", (1, -1)) if format else ("int4", (1, 128))
+    x, weights = layer_input(rng, rows, 416), [operand(rng, kind[0], (n, 416), kind[1]).T for n in (1000, 264, 72)]
+    buffers = on_gpu(a=x, **dict(zip(("b", "b1", "b2"), weights, strict=True)))
+    results = on_host(buffers, layer_product(buffers, LayerOptions(None, format, format and (1, -1))).call)
+    for result, weight in zip(results, weights, strict=True):
+        np.testing.assert_array_equal(result, x @ np.asarray(weight, np.float64))
+
+
+def check_experts(tokens, format):
+    rng, options = np.random.default_rng(0), LayerOptions(None, format, format and (1, -1))
+    x, chosen = layer_input(rng, tokens, 416), rng.integers(-1, 6, (tokens, 3))
+    weight = operand(rng, "int4", (5, 200, 416), (1, 128)).mT
+    shares = rng.integers(2, size=chosen.shape).astype(np.float32)
+    products = np.einsum("tk,tckn->tcn", x, np.asarray(weight, np.float64)[chosen % 5])
+    is_known = (chosen >= 0) & (chosen < 5)
+    buffers = on_gpu(a=x, chosen=chosen, b=weight)
+    rows, offsets, places = on_host(buffers, routed.to_experts(buffers, options))
+    np.testing.assert_array_equal(rows[places[is_known]], products[is_known])
+    gathered = np.zeros((chosen.size, 416), x.dtype)
+    gathered[places[is_known]] = x[np.nonzero(is_known)[0]]
+    buffers = on_gpu(a=gathered, offsets=offsets, places=places, shares=shares, b=weight)
+    (sums,) = on_host(buffers, routed.from_experts(buffers, options))
+    np.testing.assert_array_equal(sums, np.einsum("tc,tcn->tn", shares * is_known, products).astype(x.dtype))
+
+
 def wide_checks():
     for format in ("float32", "float64", "complex64", "complex128", "int16", "int64"):
         yield functools.partial(check_wide, format)
@@ -154,7 +210,7 @@ def check_index():
 
 
 def run_share(index, shares):
-    checks = [*product_checks(), *wide_checks(), *search_checks()][index::shares]
+    checks = [*product_checks(), *layer_checks(), *wide_checks(), *search_checks()][index::shares]
     for check in checks:
         check()
     print(len(checks))

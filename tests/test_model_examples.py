@@ -24,8 +24,11 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_each_format_has_its_size_and_perplexity(run):
-    rows = re.findall(r"(\w+) +([\d.]+) MB +perplexity +([\d.]+)", run("language_model.py", "--tokens", "100"))
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_each_format_has_its_size_perplexity_and_speed(run, device):
+    out = run("language_model.py", "--tokens", "100", "--device", device)
+    rows = re.findall(r"(\w+) +([\d.]+) MB +perplexity +([\d.]+).* [1-9]\d* tokens a second", out)
+    assert out.count("by ag.torch.generate") == 5 * (device == "cuda")
     names, sizes, scores = zip(*[(name, float(size), float(score)) for name, size, score in rows], strict=True)
     assert names == ("original", "int8", "fp8", "int4", "MXFP4")
     assert sizes[0] > sizes[1] > sizes[4]

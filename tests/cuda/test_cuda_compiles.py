@@ -5,11 +5,11 @@ import os
 import re
 
 import pytest
-from support.kernels import compile_cleanly, disassemble, launches_of, program_for
+from support.kernels import compile_cleanly, dense_operands, disassemble, launches_of, program_for
 
 from anygemm import Epilogue, Format, GemmDescriptor, InputLoadFlow, PlaneFlowPartition, Preference
 from anygemm.contract.scaling import Scaling
-from anygemm.cuda import Target
+from anygemm.cuda import Target, bind_jointly, routing
 from anygemm.cuda.constants import config_header
 from anygemm.cuda.program import CudaProgram
 from anygemm.cuda.runtime import nvrtc
@@ -261,3 +261,17 @@ def test_the_device_gives_each_plane_the_role_that_python_does():
         claims += [f"static_assert({roles}::{call} == {int(answer)});" for call, answer in answers.items()]
     _, log = compile_kernel(KernelSource("config.cuh", config_header({}, "\n".join(claims)), "sm_90a"))
     assert "error" not in log
+
+
+@pytest.mark.parametrize(("chip", "m"), [("sm_90", 1), ("sm_90", 2048), ("sm_80", 48)])
+def test_a_joint_launch_keeps_its_registers(chip, m):
+    options = {"b_layout": "column", "b_scaling": GROUPS_OF_128}
+    descriptors = [GemmDescriptor(m, n, 4096, "bf16", "int4", **options) for n in (4096, 1024, 1024)]
+    (joint,) = bind_jointly([(each, dense_operands(each), {}) for each in descriptors], Target.named(chip), None).steps
+    compile_cleanly(joint.launches[0].source)
+
+
+@pytest.mark.parametrize("m", [8, 16384])
+def test_so_do_loads_of_listed_rows(m):
+    options = {"batch": (128,), "grouped": True, "b_scaling": GROUPS_OF_128, "epilogue": Epilogue(gate=True)}
+    assert_compiles_to(routing.with_indexed_a(program_for("sm_90", m, 768, 2048, "bf16", "int4", **options)), "LDGSTS")

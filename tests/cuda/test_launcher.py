@@ -13,7 +13,8 @@ from anygemm.contract.rows import Formula, larger, smaller
 from anygemm.cuda.runtime import background
 from anygemm.product.call import Options
 from anygemm.runtime.paths import Path
-from anygemm.tensors.fused import QuantizingProduct
+from anygemm.tensors import routed
+from anygemm.tensors.fused import LayerOptions, QuantizingProduct, layer_product
 
 K = 1024
 
@@ -122,6 +123,40 @@ def test_quantizing_and_multiplying_is_one_call_for_any_rows(gpu, format):
     assert [each.source.file for each in launches] == [each.source.file for each in expected]
     assert launches[0].source.file == "passes/quantize.cuh"
     assert geometry(launches[-2:]) == geometry(expected[-2:])
+
+
+@pytest.mark.parametrize("format", [None, "e4m3"])
+@pytest.mark.parametrize("rows", [1, 5, 100, 3000])
+def test_weights_of_one_input_share_a_launch_and_keep_their_own_arrays(gpu, format, rows):
+    x, path, widths = empty((rows, K), "bf16"), Path("test", with_rows=1), (4096, 1024, 1000)
+    arrays = {"a": x, **{name: weights("int4", n) for name, n in zip(("b", "b1", "b2"), widths, strict=True)}}
+    buffers = {name: describe(each, name) for name, each in arrays.items()}
+    product = layer_product(buffers, LayerOptions(None, format, format and (1, -1)))
+    path.remember(None, tuple(arrays.values()), by_slot(buffers), product.call, ladder=product.ladder)
+    for run in (lambda: product.run(buffers, 1, 1), lambda: path.repeat(None, tuple(arrays.values()), None, None)):
+        results = run()
+        *passes, launch = gpu.taken()
+        assert (len(passes), [each.shape for each in results]) == (bool(format), [(rows, n) for n in widths])
+        assert launch.blocks <= 132
+        for words, name, result in zip(np.split(np.array(launch.words), 3), list(arrays)[1:], results, strict=True):
+            assert {buffers[name].pointer, buffers[name].parts["scale"].pointer, result.host.ctypes.data} <= {*words}
+
+
+@pytest.mark.parametrize(("format", "passes"), [(None, ""), ("int8", "mix_rows quantize")])
+@pytest.mark.parametrize("tokens", [1, 40, 2000])
+def test_a_layer_of_experts_gathers_in_its_loads_unless_it_quantizes(gpu, format, passes, tokens):
+    def call(function, activation, **arrays):
+        buffers = {name: describe(each, name) for name, each in arrays.items()}
+        results = function(buffers, LayerOptions(activation, format, format and (1, -1))).run(by_slot(buffers))
+        return results, [each.source.file.removesuffix(".cuh").rpartition("/")[2] for each in gpu.taken()]
+
+    w = ag.view(empty((32, K, K), "int8"), "int8", scale=empty((32, K, 1), "float32"), block=(1, -1)).mT
+    x, chosen, shares = empty((tokens, K), "bf16"), empty((tokens, 4), "int64"), empty((tokens, 4), "float32")
+    (rows, offsets, places), files = call(routed.to_experts, "silu", a=x, chosen=chosen, b=w, gate=w)
+    assert (rows.shape, offsets.shape, places.shape) == ((4 * tokens, K), (32,), (tokens, 4))
+    assert files[:-1] == ["sort_choices", *passes.split()]
+    result, files = call(routed.from_experts, None, a=rows, offsets=offsets, places=places, shares=shares, b=w)
+    assert (result.shape, files[-1], len(files)) == ((tokens, K), "mix_rows", 2 + bool(format))
 
 
 def test_a_tensor_map_follows_the_address_and_the_rows(gpu):

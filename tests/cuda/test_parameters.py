@@ -9,7 +9,7 @@ import anygemm as ag
 from anygemm import cuda
 from anygemm.contract.metrics import HAMMING, L2
 from anygemm.contract.search import GatherDescriptor, MarkDescriptor, MergeDescriptor, SearchDescriptor
-from anygemm.cuda import search
+from anygemm.cuda import routing, search
 from anygemm.cuda.runtime.compiler import machine_code
 from anygemm.formats.quantizing import RECIPES
 from anygemm.formats.storage import Storage
@@ -62,6 +62,8 @@ def every_kind_of_launch():
     ).steps
     marking = MarkDescriptor(count=3, stride=8, format=ag.Format.int64, size=9, is_numbered=True)
     yield from search.mark(marking, HOPPER).steps
+    yield from routing.sort_choices(Storage.dense(ag.Format.int64, (9, 2)), 8, HOPPER).steps
+    yield from routing.mix_rows(Storage.dense(ag.Format.bfloat16, (9, 64)), 0, 9, None, HOPPER).steps
     yield from search.count_rows(Storage.dense(ag.Format.bin, (9, 77)), HOPPER).steps
     yield from search.merge(
         MergeDescriptor(m=3, widths=(4, 5), k=5, metric=HAMMING, score_format=ag.Format.int32), HOPPER

@@ -10,8 +10,7 @@ from anygemm import cuda
 from anygemm.arrays.libraries import registry
 from anygemm.arrays.libraries.base import Library
 from anygemm.arrays.libraries.numpy import NUMPY, aligned_empty, numpy_dtype
-from anygemm.cuda.runtime import loading
-from anygemm.cuda.runtime.launch import Launch
+from anygemm.cuda.runtime import launch, loading
 from anygemm.errors import DeviceError
 from anygemm.formats.table import Format
 from anygemm.native import native
@@ -71,7 +70,7 @@ class Recorder:
 
     def __init__(self, monkeypatch):
         self.launches, self.contexts, self.linked, self.status, self.context = [], [], [], 0, CONTEXT
-        self._sizes, link = {}, Launch.link
+        self._sizes, link = {}, launch._linked
         signatures = {
             "get_context": [ctypes.POINTER(ctypes.c_uint64)],
             "push_context": [ctypes.c_uint64],
@@ -89,11 +88,11 @@ class Recorder:
         monkeypatch.setattr(cuda, "target_of", lambda _: cuda.Target.named("sm_90"))
         monkeypatch.setattr(loading, "kernel_on", self._kernel_on)
 
-        def noting_link(launch, *arguments):
-            self._sizes[launch.source] = launch.parameter_bytes
-            return link(launch, *arguments)
+        def noting_link(parts, *arguments):
+            self._sizes[parts[0][0].source] = sum(each.parameter_bytes for each, _ in parts)
+            return link(parts, *arguments)
 
-        monkeypatch.setattr(Launch, "link", noting_link)
+        monkeypatch.setattr(launch, "_linked", noting_link)
 
     def taken(self):
         """The launches since the last time."""

@@ -1,4 +1,4 @@
-"""The benchmark's whole jobs on a GPU: models of transformers with random weights, through the calls that users write."""
+"""Whole jobs on a GPU: models of transformers with random weights, through the calls that users write."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

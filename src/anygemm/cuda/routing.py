@@ -30,7 +30,7 @@ def sort_choices(chosen: Storage, experts: int, target: Target) -> Binding:
 
 
 def mix_rows(source: Storage, pointer: int, rows: int, shares: Storage | None, target: Target) -> Binding:
-    """Fill "out" with the rows of "source" that "places" lists, times "shares". Without those, it lists one for each."""
+    """Fill "out" with the rows of "source" that "places" lists, times "shares". Without those, it is a gather."""
     row_bytes = source.shape[1] * source.slot_bytes
     run_bytes = math.gcd(FULL_ALIGNMENT, pointer, source.strides[0], row_bytes)
     constants: Constants = {

@@ -28,9 +28,9 @@ class Fused:
         plan = None if torch.is_grad_enabled() else self._fusion_plan_for(forward)
         if plan is None:
             return forward(self, *args, **kwargs)
-        if len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor:
-            if (result := plan.run_rewritten(self, args[0])) is not None:
-                return result
+        is_one_tensor = len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor
+        if is_one_tensor and (result := plan.run_rewritten(self, args[0])) is not None:
+            return result
         siblings, outer = {}, CALLER.siblings
         for each in plan.siblings:
             shared = Shared(each, self)
@@ -69,7 +69,7 @@ def fuse(model: Any, layers: Any) -> None:
     for module in model.modules():
         if any(child in layers for child in module._modules.values()) and _may_subclass(module):
             if not isinstance(module, Fused) and (plan := Plan(module, type(module).forward)).fusions:
-                module.__class__, module._fusion_plan = _fused_class(type(module)), plan
+                module.__class__, module._fusion_plan = _fused_class(module.__class__), plan
             if isinstance(module, Fused):
                 module._foresee_fusions()
 
@@ -88,10 +88,10 @@ def new_module(plain: type) -> Any:
 
 
 def _may_subclass(module: Any) -> bool:
-    """Libraries look a whole model's class up in their tables, and one that pickles its own way was made at run time."""
+    """Libraries look up a whole model's class in their tables, and a class may have its own way to be pickled."""
     kind = type(module)
-    is_made = kind.__reduce_ex__ is not nn.Module.__reduce_ex__ or kind.__reduce__ is not nn.Module.__reduce__
-    return isinstance(module, Fused) or not (is_made or hasattr(module, "save_pretrained"))
+    pickles_itself = kind.__reduce_ex__ is not nn.Module.__reduce_ex__ or kind.__reduce__ is not nn.Module.__reduce__
+    return isinstance(module, Fused) or not (pickles_itself or hasattr(module, "save_pretrained"))
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""What a short `forward` computes, as a graph. It runs on a stand-in for its module, so nothing is patched or changed."""
+"""What a short `forward` computes, as a graph. It runs on a stand-in for its module, so nothing is changed."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ def trace(module: Any, forward: Callable[..., Any]) -> Trace | None:
             return None
         result = forward(StandIn(), tracer.create_proxy("placeholder", "x", (), {}))
         tracer.graph.output(tracer.create_arg(result))
-    except Exception:  # noqa: BLE001 - Whatever the reason, the module then runs as it is written.
+    except Exception:  # Whatever the reason, the module then runs as it is written.
         return None
     return Trace(tracer.graph, reads) if isinstance(result, fx.Proxy) else None
 

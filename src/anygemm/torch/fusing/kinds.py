@@ -24,7 +24,8 @@ class Fusion:
 
     def weights_in(self, module: Any) -> tuple[Form, list[Any]] | None:
         """The form and the arguments after the input, or None if the layers must run by themselves."""
-        layouts, arguments, first = [], [], module._modules[self.names[0]]
+        layouts, first = [], module._modules[self.names[0]]
+        arguments: list[Any] = []
         for name in self.names:
             layer = module._modules[name]
             arrays = layer._bare_arrays() if type(layer) is Linear else None
@@ -106,8 +107,9 @@ class Activated(Fusion):
             return None  # A gate has no bias.
         return Form(layouts, activations, self._activation), arguments
 
-    def run(self, module: Any, form: Form, weights: Sequence[Any], x: Any) -> Any:
+    def run(self, module: Any, found: tuple[Form, list[Any]], x: Any) -> Any:
         """The result, given what `weights_in` found."""
+        form, weights = found
         if not self.takes(module, x, weights):
             return self._plain(module, x)
         cast = autocast(x)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from anygemm.contract.descriptor import Activation
 from anygemm.torch.fusing.graphs import activation_at, trace
 from anygemm.torch.fusing.kinds import Activated, Fusion, Siblings
 from anygemm.torch.fusing.readers import common_readers
@@ -38,7 +39,7 @@ class Plan:
         """Whether nothing that it rests on has changed."""
         if forward is not self._forward or _children_of(module) != self._children:
             return False
-        for child, name, value in self._reads:  # noqa: SIM110 - A generator would double the time.
+        for child, name, value in self._reads:
             if getattr(module._modules[child] if child else module, name, self) != value:
                 return False
         return True
@@ -48,7 +49,7 @@ class Plan:
         found: list[Any] = [each.weights_in(module) for each in self.activated]
         if not found or not all(found):
             return None
-        return self._rewritten(module, x, lambda index, value: self.activated[index].run(module, *found[index], value))
+        return self._rewritten(module, x, lambda index, value: self.activated[index].run(module, found[index], value))
 
 
 def _children_of(module: Any) -> list[tuple[str, type]]:
@@ -69,8 +70,8 @@ def _fuse_nodes(module: Any, graph: fx.Graph) -> list[Activated]:
     fusions: list[Activated] = []
     with graph.inserting_after(next(iter(graph.nodes))):
         run = graph.placeholder("run")
-    for node in [each for each in graph.nodes if activation_at(each)]:
-        for fusion, x, nodes in _matches(module, node):
+    for node, name in [(each, name) for each in graph.nodes if (name := activation_at(each))]:
+        for fusion, x, nodes in _matches(module, node, name):
             places = {each: place for place, each in enumerate(graph.nodes)}
             *inner, last = nodes = sorted(nodes, key=places.__getitem__)
             # Nothing else may see what they pass each other, or write to the input between them.
@@ -89,7 +90,7 @@ def _call(run: Callable[[int, Any], Any], index: int, x: Any) -> Any:
     return run(index, x)
 
 
-def _matches(module: Any, node: Any) -> Iterator[tuple[Activated, Any, list[Any]]]:
+def _matches(module: Any, node: Any, name: Activation) -> Iterator[tuple[Activated, Any, list[Any]]]:
     """The fusions around an activation, best first, each with its input and its nodes."""
 
     def is_layer(each: Any) -> bool:
@@ -99,9 +100,7 @@ def _matches(module: Any, node: Any) -> Iterator[tuple[Activated, Any, list[Any]
     def fusion(*layers: Any, gate_half: int | None = None) -> Activated:
         return Activated([each.target for each in layers], name, applies, gate_half)
 
-    name, source = activation_at(node), node.args[0] if node.args else None
-    if name is None:
-        return
+    (source,) = node.args
     applies = getattr(torch, node.target) if node.op == "call_method" else node.target
     for product in node.users:
         others = [each for each in product.args if each is not node]
@@ -127,7 +126,7 @@ def _halved(first: Any, second: Any) -> Any:
     return halves if is_chunk and halves is second.args[0] and {first.args[1], second.args[1]} == {0, 1} else None
 
 
-def _as_function(graph: fx.Graph) -> Callable[..., Any]:
+def _as_function(graph: fx.Graph) -> Any:
     """A function of any module that has the graph's children."""
     named = {each.target: nn.Identity() for each in graph.nodes if each.op in ("call_module", "get_attr")}
     return type(fx.GraphModule(named, graph)).forward

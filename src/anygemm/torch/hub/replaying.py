@@ -176,5 +176,5 @@ def _is_constant(value: Any) -> bool:
     return isinstance(value, bool | int | float | str | None)
 
 
-def _kind_of(value: Any) -> Hashable:
+def _kind_of(value: Any) -> Any:
     return value if _is_constant(value) else (type(value), getattr(value, "ndim", None))

@@ -50,11 +50,11 @@ def _layer_count(model: Any) -> int:
     return len(layers) * all(type(each) in (StaticLayer, StaticSlidingWindowLayer) for each in layers)
 
 
-class _StepLayer(StaticLayer):  # type: ignore[misc]
+class _StepLayer(StaticLayer):
     """A layer's keys and values during a step. All layers share one position, which saves each three launches."""
 
     def __init__(self, layer: Any, before: Any, after: Any) -> None:
-        vars(self).update(vars(layer))
+        self.__dict__.update(vars(layer))
         self.cumulative_length, self._after = before, after
 
     def update(self, key_states: Any, value_states: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
@@ -130,7 +130,7 @@ class Step:
             self.replay = capture(logits, step, self.tokens.device)
 
 
-def capture(trial: Callable[[], Any], step: Callable[[], None], device: Any) -> Callable[[], Any]:
+def capture(trial: Callable[[], Any], step: Callable[[], None], device: Any) -> Any:
     """What replays the step. A failed capture can spoil PyTorch's generators, so `trial` first shows any wait."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.device(device):
