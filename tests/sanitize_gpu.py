@@ -70,6 +70,7 @@ def products(rng):
     yield product("float32", "float32", 3, 5, 20_011)
     yield product("float32", "float32", 1, 203, 1031) | {"b": operand(rng, "float32", (1031, 203))}
     yield product("float32", "float32", 3, 5, 7, batch=(1001,))
+    yield product("bfloat16", "bfloat16", 2001, 19, 7, out_format="bfloat16")
     yield product("int8", "int8", 5, 77, 4112, out_format="int32")
     yield product("bfloat16", "bfloat16", 77, 13, 1001)
     for rows in (13, 45, 150):

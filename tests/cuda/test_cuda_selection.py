@@ -88,7 +88,7 @@ def test_a_batch_invariant_weight_only_product_sums_in_one_order():
 def test_only_data_that_is_not_used_again_streams_past_the_cache():
     def streams(m, n, k, **options):
         fields = launches_of(program_for("sm_90", m, n, k, "int8", "int8", **options))[-1].fields
-        return dict(zip(("b", "out"), fields[-4:-2], strict=True))
+        return dict(zip(("b", "out"), fields[-6:-4], strict=True))
 
     assert streams(64, 8192, 4096) == {"b": True, "out": False}
     assert streams(1024, 1024, 4096) == {"b": False, "out": False}

@@ -38,6 +38,20 @@ def test_the_direct_kernel(rng, name, shape, batch):
             check(rng, problem)
 
 
+@pytest.mark.parametrize("name", ["float32", "float64", "complex128", "bfloat16", "int8"])
+@pytest.mark.parametrize(
+    ("shape", "batch"), [((2001, 19, 7), ()), ((13, 9, 11), (3, 71)), ((70, 33, 5), (9,))], ids=str
+)
+def test_small_matrices_that_pass_through_shared_memory(rng, name, shape, batch):
+    for a_layout, b_layout in (("row", "row"), ("offset", "offset_column"), ("padded", "row")):
+        options = {"a_layout": a_layout, "b_layout": b_layout, "out_layout": a_layout, "batch": batch}
+        options["epilogue"] = pick(rng, [(), ("alpha", "c_is_out", "bias")])
+        problem = Problem(name, name, *shape, device="cuda", preference=DIRECT, **options)
+        kernels = kernels_for(check(rng, problem).descriptor, DIRECT)
+        with forced(pick(rng, [each for each in kernels if "staged" in each.name])):
+            check(rng, problem)
+
+
 @pytest.mark.parametrize("name", ["float32", "float64", "complex64", "complex128", "int64"])
 @pytest.mark.parametrize(
     "layouts", [("column", "row"), ("row", "offset"), ("padded", "padded"), ("padded_column", "offset_column")], ids=str

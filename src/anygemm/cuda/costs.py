@@ -127,6 +127,16 @@ class Direct:
     start = 2400.0
 
 
+class Staged:
+    """`pipelines/direct.py`, where the matrices pass through shared memory."""
+
+    load = 1.6  # A plane's load of up to 8 bytes for each lane.
+    result = 3.0
+    plane = 80.0  # Finding its places, and its share of the copies.
+    latency = 3000.0  # Of one block.
+    overlap = 2.0
+
+
 class MmaSync:
     """`pipelines/mma_sync.py`. A step is 128 bytes of K."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -23,19 +24,22 @@ def fingerprint(model: Any) -> tuple[list[Any], list[Any]]:
     waiting, seen, storages = [model], set[int](), []
     while waiting:
         value = waiting.pop()
-        if (kind := type(value)) in _CONSTANTS:
-            marks.append(value)
-        elif isinstance(value, torch.Tensor):
+        inner: Iterable[Any] = ()
+        if isinstance(value, torch.Tensor):
             marks += value.data_ptr(), value.dtype, value.shape, value.stride()
             storages.append(value.untyped_storage())
-        elif kind in (list, tuple, set, frozenset) or isinstance(value, dict):
-            marks.append(len(value))
-            waiting += (*value, *value.values()) if isinstance(value, dict) else value
+        elif isinstance(value, dict):
+            inner = *value, *value.values()
+        elif isinstance(value, list | tuple | set | frozenset):
+            inner = value
         elif id(value) not in seen and (isinstance(value, nn.Module) or hasattr(value, "to_diff_dict")):
             seen.add(id(value))
             names = vars(value).keys() - _IGNORED
-            marks += id(value), kind, getattr(kind, "forward", None), names
-            waiting += (each for name, each in vars(value).items() if name in names)
+            marks += id(value), type(value), getattr(type(value), "forward", None), names
+            inner = [each for name, each in vars(value).items() if name in names]
         else:
             marks.append(id(getattr(value, "__func__", value)))  # peft binds some methods anew at each call.
+        if inner:
+            marks.append([each if type(each) in _CONSTANTS else ... for each in inner])
+            waiting += [each for each in inner if type(each) not in _CONSTANTS]
     return marks, storages

@@ -11,12 +11,13 @@ from anygemm.contract.rows import Count
 from anygemm.cuda import costs, strict
 from anygemm.cuda.constants import Constants, config_header, format_type
 from anygemm.cuda.instructions import CUDA_CORE_OPCODES, Unit
-from anygemm.cuda.parameters import Problem, ceil_div, power_of_two
+from anygemm.cuda.parameters import Placed, Problem, ceil_div, power_of_two
 from anygemm.cuda.pipelines.kernel import Kernel, overlapped
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Launch
 from anygemm.cuda.task import Side, Task
 from anygemm.errors import Unsupported
+from anygemm.formats.storage import Storage, round_up
 
 UNITS: tuple[Unit, ...] = ("mma.sync", "cuda cores")
 _Count = TypeVar("_Count", int, Count)
@@ -26,6 +27,7 @@ _THIN = 64
 _PATCHES = ((1, 1), (1, 4), (1, 8), (2, 2), (4, 1), (4, 4), (8, 1), (8, 4), (4, 8), (16, 2), (2, 16))
 _LOAD_REGISTERS = 64  # For what a thread has in flight.
 _MOST_SUM_REGISTERS = 32
+_STAGED_DEPTH = 4  # Shared memory answers soon.
 
 
 class _Reading(NamedTuple):
@@ -82,6 +84,11 @@ class DirectKernel(Kernel):
         return (1 if sums > 16 else 2) * _THREADS // max(self.threads, 32)
 
     @property
+    def shared_bytes(self) -> int:
+        """For the teams' sums."""
+        return (self.teams > 1) * self.threads * 4 * self.sum_registers
+
+    @property
     def name(self) -> str:
         return f"direct {self.rows}x{self.columns}"
 
@@ -113,6 +120,12 @@ class DirectKernel(Kernel):
         unit = math.gcd(layout.alignment, lines * size if is_whole else size)
         return _Reading("LINES" if is_whole else "NEITHER", unit, lines * self.depth * size // unit)
 
+    def _step_instructions(self, a: _Reading, b: _Reading) -> float:
+        accumulator, cost = self.task.route.accumulator, costs.Direct
+        products = self.rows * self.columns * self.depth * cost.products[accumulator.bits > 32]
+        widened = (self.rows + self.columns) * self.depth * (self.task.descriptor.a_format.bits < 32)
+        return products * (4 if accumulator.family == "complex" else 1) + widened + cost.address * (a.loads + b.loads)
+
     def busy_cycles(self) -> float:
         task, d, cost = self.task, self.task.descriptor, costs.Direct
         a, b = self._reading(task.operands[0], self.rows), self._reading(task.operands[1], self.columns)
@@ -130,10 +143,7 @@ class DirectKernel(Kernel):
         ):
             apart = own * (side.row_bytes if reading.along == "K" else side.widening.source.bits // 8)
             lines += reading.loads * (cost.load + cost.line * others * max(count * min(apart / 128, 1), 1))
-        products = self.rows * self.columns * self.depth * cost.products[task.route.accumulator.bits > 32]
-        products *= 4 if task.route.accumulator.family == "complex" else 1
-        widened = (self.rows + self.columns) * self.depth * (d.a_format.bits < 32)
-        issue = (products + widened + cost.address * (a.loads + b.loads)) / 4
+        issue = self._step_instructions(a, b) / 4
         planes = ceil_div(self.threads, 32) * min(self.split_steps / self.teams, 1)
         result = cost.result if d.out_layout.alignment >= FULL_ALIGNMENT else cost.lone_result
         working = blocks * planes * (steps * max(issue, lines) + result * self.rows * self.columns)
@@ -159,6 +169,7 @@ class DirectKernel(Kernel):
             "HAS_TAIL": problem.k % self.depth != 0,
             "ONE_TURN": self.has_one_turn,
             "TEAMS": self.teams,
+            "IS_STAGED": self._stages(problem),
             "THREADS": self.threads,
             "BLOCKS_PER_SM": self.blocks_per_sm,
             **problem.out.run_constants(),
@@ -172,8 +183,72 @@ class DirectKernel(Kernel):
             self.blocks(problem.m),
             (self.team_threads, self.teams),
             problem.fields(),
-            shared_bytes=(self.teams > 1) * self.threads * 4 * self.sum_registers,
+            shared_bytes=self.shared_bytes,
         )
+
+    def _stages(self, problem: Problem) -> bool:
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class StagedKernel(DirectKernel):
+    """For small matrices that lie end to end: see `kernels/gemm/spans.cuh`. Any others are read where they lie."""
+
+    lines: int  # A block's rows of patches.
+
+    @property
+    def depth(self) -> int:
+        return min(super().depth, _STAGED_DEPTH)
+
+    @property
+    def team_threads(self) -> int:
+        return self.lines * ceil_div(self.task.descriptor.n, self.columns)
+
+    @property
+    def span_bytes(self) -> tuple[int, int]:
+        """The most that a block reads, and that it writes."""
+        d, b = self.task.descriptor, self.task.operands[1]
+        rows, down = self.lines * self.rows, ceil_div(d.m, self.rows)
+        matrices = 1 if math.prod(b.batch) == 1 else ceil_div(self.lines, down) + bool(self.lines % down)
+        read = rows * self.task.operands[0].row_bytes + matrices * d.n * b.row_bytes
+        return read, rows * d.n * d.out_format.bits // 8
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(self.span_bytes) + 4 * FULL_ALIGNMENT
+
+    @property
+    def blocks_per_sm(self) -> int:
+        by_registers = (3 if self.sum_registers > 16 else 4) * _THREADS // round_up(self.threads, 32)
+        return min(by_registers, self.task.target.shared_bytes // (self.shared_bytes + 1024), 16)
+
+    @property
+    def name(self) -> str:
+        return f"{super().name} staged"
+
+    def busy_cycles(self) -> float:
+        task, d, cost = self.task, self.task.descriptor, costs.Staged
+        readings = self._reading(task.operands[0], self.rows), self._reading(task.operands[1], self.columns)
+        loads = sum(each.loads * max(each.unit / 8, 1) for each in readings)
+        step = max(self._step_instructions(*readings) / 4, cost.load * loads)
+        results = self.rows * self.columns * cost.result
+        block = ceil_div(self.threads, 32) * (ceil_div(d.k, self.depth) * step + results + cost.plane)
+        blocks = ceil_div(self.blocks(d.m), task.target.multiprocessors)
+        return overlapped(blocks * block, ceil_div(blocks, self.blocks_per_sm) * cost.latency, cost.overlap)
+
+    def _stages(self, problem: Problem) -> bool:
+        a, b, out = problem.a, problem.b, problem.out
+        assert a and b  # noqa: PT018
+        if math.prod(distinct := self.task.operands[1].batch) == 1:
+            b = b._replace(storage=b.storage._replace(shape=(*distinct, *b.storage.shape[-2:])))
+        return _is_dense(a) and _is_dense(out) and (_is_dense(b) or _is_dense(b.mT))
+
+
+def _is_dense(matrix: Placed) -> bool:
+    """Whether its elements follow each other in C order, each aligned to its size."""
+    format, shape = matrix.storage.format, matrix.storage.shape
+    dense = matrix._replace(storage=Storage.dense(format, shape))
+    return matrix.strides == dense.strides and matrix.alignment % matrix.storage.slot_bytes == 0
 
 
 def is_worth_listing(task: Task) -> bool:
@@ -192,6 +267,7 @@ def candidates(task: Task) -> Iterator[DirectKernel]:
             continue
         if rows * columns * task.route.accumulator.bits > 32 * _MOST_SUM_REGISTERS:
             continue
+        yield from _staged(task, rows, columns)
         patches = max(ceil_div(d.m, rows) * ceil_div(d.n, columns) * math.prod(d.batch), 1)
         sharers = max(task.target.multiprocessors * 2 * _THREADS // patches, 1)  # As many threads as fill the chip.
         chain = strict.CHAIN if task.is_strict else min(max(power_of_two(ceil_div(d.k, sharers)), 32), strict.CHAIN)
@@ -201,6 +277,22 @@ def candidates(task: Task) -> Iterator[DirectKernel]:
                 yield DirectKernel(
                     task=task, splits=splits, split_steps=steps, rows=rows, columns=columns, teams=teams, chain=chain
                 )
+
+
+def _staged(task: Task, rows: int, columns: int) -> Iterator[StagedKernel]:
+    d = task.descriptor
+    is_by_rows = d.a_layout.order == d.out_layout.order == "row" and d.b_layout.order != "strided"
+    if not is_by_rows or 0 in (d.m, d.n, d.k, *d.batch) or d.k > strict.CHAIN:
+        return
+    across, down = ceil_div(d.n, columns), ceil_div(d.m, rows)
+    for threads in (_THREADS, _THREADS // 2) if across * down * math.prod(d.batch) in range(_THREADS, 2**31) else ():
+        lines = threads // across
+        lines -= lines % down * (lines > down)  # Then no two blocks read one b.
+        kernel = StagedKernel(
+            task=task, splits=1, split_steps=1, rows=rows, columns=columns, teams=1, chain=strict.CHAIN, lines=lines
+        )
+        if lines and kernel.blocks_per_sm >= 2 and not kernel.needs_finish:
+            yield kernel
 
 
 def _check(task: Task) -> None:

@@ -126,7 +126,8 @@ class MmaSyncKernel(TiledKernel):
     def reads(self, operand: Side) -> bool:
         if operand.name in self.turned_copies:
             return False
-        return self.task.is_native(operand) or (self.decodes and operand.name == "b") or self._copy_bytes(operand) > 0
+        is_native = self.task.is_native(operand) and not _ends_inside_copy(operand)
+        return is_native or (self.decodes and operand.name == "b") or self._copy_bytes(operand) > 0
 
     def _copy_bytes(self, operand: Side) -> int:
         """The width of the copies with which it reads an operand that is not native where that lies, or 0."""
@@ -233,11 +234,18 @@ def candidates(task: Task) -> Iterator[MmaSyncKernel]:
         yield from _fitting(task, roles, _DECODING_TILES, decoder)
 
 
+def _ends_inside_copy(operand: Side) -> bool:
+    """Nothing pads a single row, and compute-sanitizer counts all 16 bytes of a copy that takes fewer."""
+    return operand.rows == 1 and operand.row_bytes % FULL_ALIGNMENT != 0
+
+
 def _copy_bytes(task: Task, operand: Side) -> int:
     """The widest copies for an operand that is transposed or unaligned, or 0 if cp.async cannot move it."""
     size, layout, instruction = operand.widening.source.bits // 8, operand.layout, task.route.instruction
-    if not operand.widening.keeps_bits or not 4 <= size <= layout.alignment or operand.is_k_major:
+    if not operand.widening.keeps_bits or not 4 <= size <= layout.alignment:
         return 0
+    if operand.is_k_major:
+        return _ends_inside_copy(operand) * math.gcd(FULL_ALIGNMENT, operand.row_bytes)
     if layout.order == operand.k_major_order:
         return layout.alignment
     can_turn = layout.order != "strided" and (instruction.unit == "cuda cores" or size >= 8)

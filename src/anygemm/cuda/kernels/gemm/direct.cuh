@@ -1,8 +1,9 @@
-// Thin and tiny products, of any strides, on CUDA cores. No operand is staged: a thread reads what its own patch of
-// ROWS x COLUMNS sums needs, and L1 serves what neighbours share. K is cut into chains, which a block's teams take in
-// turn, and which are added in order.
+// Thin and tiny products, of any strides, on CUDA cores. A thread reads what its own patch of ROWS x COLUMNS sums
+// needs, and L1 serves what neighbours share. K is cut into chains, which a block's teams take in turn, and which are
+// added in order. With IS_STAGED, the matrices are dense and K is one chain, and a block's part of each is a `Span`.
 #include "common/ptx.cuh"
 #include "gemm/epilogue.cuh"
+#include "gemm/spans.cuh"
 
 // LINES rows of a, or columns of b, over DEPTH elements of K. Loads are UNIT bytes wide, along the axis ALONG.
 // Lines past the edge repeat the last one, unless the loads run along them: then there are none.
@@ -15,9 +16,9 @@ template <class F, int LINES, Along ALONG, int UNIT> class Patch {
   Run<F, RUN> runs[STARTS][ALONG == Along::K ? 1 : DEPTH];
 
  public:
-  INLINE Patch(const Matrix& matrix, const Batch& batch, u32 index, int first_line, int lines)
+  INLINE Patch(const Matrix& matrix, const char* start, int first_line, int lines)
       : stride(ALONG == Along::K ? F::bytes : matrix.column_stride) {
-    UNROLL for (int i = 0; i < STARTS; ++i) starts[i] = matrix.start(batch, index) + smaller(first_line + i, lines - 1) * matrix.row_stride;
+    UNROLL for (int i = 0; i < STARTS; ++i) starts[i] = start + smaller(first_line + i, lines - 1) * matrix.row_stride;
   }
 
   // Elements past the first `count` are zeros.
@@ -61,29 +62,63 @@ struct Place {
   int row, column;
   bool exists;
 
-  INLINE explicit Place(const Problem& problem) {
+  INLINE Place(const Problem& problem, u32 thread) {
     const u32 across = ceil_div<u32>(problem.n, COLUMNS), down = ceil_div<u32>(problem.m, ROWS), splits = problem.splits;
-    const u32 patch = blockIdx.x / splits * blockDim.x + threadIdx.x, line = patch / across;
+    const u32 patch = blockIdx.x / splits * blockDim.x + thread, line = patch / across;
     split = blockIdx.x % splits, batch = line / down, exists = batch < problem.batches;
     row = (line - batch * down) * ROWS, column = (patch - line * across) * COLUMNS;
   }
 };
 
-INLINE void store_row(const Problem& problem, const Place& place, int row, const Sum (&sums)[COLUMNS]) {
+INLINE void store_row(const Problem& problem, const Place& place, char* start, int row, const Sum (&sums)[COLUMNS]) {
   if (row >= problem.m) return;
   const Epilogue epilogue(problem, place.batch);
   const RowTerms row_terms = epilogue.row_terms(row);
   Run<OutFormat, COLUMNS> results = {};
   UNROLL for (int j = 0; j < COLUMNS; ++j)
     results.put(j, encode<OutFormat>(epilogue.apply(sums[j], row, place.column + j, row_terms, epilogue.column_terms(place.column + j))));
-  char* start = problem.out.start(problem.batch, place.batch) + place.split * problem.split_stride;
   problem.out.store_run<OUT_ALIGNMENT, OUT_RUN_ALIGNMENT>(start, row, place.column, results, problem.n - place.column);
 }
 
+// The block has whole rows of patches.
+INLINE void run_staged(const Problem& problem) {
+  const Place place(problem, threadIdx.x), first(problem, 0), last(problem, blockDim.x - 1);
+  const u32 last_batch = last.exists ? last.batch : problem.batches - 1;
+  const int row_end = last.exists ? smaller<int>(last.row + ROWS, problem.m) : problem.m;
+  const auto start = [&](const Matrix& matrix, u32 batch) { return matrix.start(problem.batch, batch); };
+  const auto first_row = [&](const Matrix& matrix) { return start(matrix, first.batch) + first.row * matrix.row_stride; };
+  const auto last_row = [&](const Matrix& matrix) { return start(matrix, last_batch) + (row_end - 1) * matrix.row_stride; };
+  const Span<AFormat::bytes> a_span(first_row(problem.a), last_row(problem.a) + problem.k * AFormat::bytes, 0);
+  const Span<BFormat::bytes> b_span(start(problem.b[0], first.batch), start(problem.b[0], last_batch) + problem.n * problem.k * BFormat::bytes,
+                                    a_span.end());
+  await_earlier_kernels();
+  a_span.fetch(), b_span.fetch();
+  commit_copies(), await_copies<0>();
+  __syncthreads();
+
+  Sums sums = {};
+  if (place.exists) {
+    A a(problem.a, a_span.staged(start(problem.a, place.batch)), place.row, problem.m);
+    B b(problem.b[0], b_span.staged(start(problem.b[0], place.batch)), place.column, problem.n);
+    multiply_chain(sums, a, b, 0, problem.k);
+  }
+  __syncthreads();
+
+  const Span<OutFormat::bytes> out_span(first_row(problem.out), last_row(problem.out) + problem.n * OutFormat::bytes, 0);
+  char* const out = out_span.staged(start(problem.out, place.batch));
+  UNROLL for (int i = 0; i < ROWS; ++i) {
+    UNROLL for (Sum& sum : sums[i]) sum = plus(Sum{}, sum);  // As for any chain, which makes -0 a plain zero.
+    if (place.exists) store_row(problem, place, out, place.row + i, sums[i]);
+  }
+  __syncthreads();
+  out_span.send();
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL_NAME(const __grid_constant__ Problem problem) {
-  const Place place(problem);
-  A a(problem.a, problem.batch, place.batch, place.row, problem.m);
-  B b(problem.b[0], problem.batch, place.batch, place.column, problem.n);
+  if constexpr (IS_STAGED) return run_staged(problem);
+  const Place place(problem, threadIdx.x);
+  A a(problem.a, problem.a.start(problem.batch, place.batch), place.row, problem.m);
+  B b(problem.b[0], problem.b[0].start(problem.batch, place.batch), place.column, problem.n);
   const i64 begin = place.split * problem.split_steps * CHAIN, end = smaller(begin + problem.split_steps * CHAIN, problem.k);
   await_earlier_kernels();
 
@@ -110,6 +145,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL_NAME
             UNROLL for (int j = 0; j < COLUMNS; ++j) totals[i][j] = plus(totals[i][j], posted[team][row][j][threadIdx.x]);
     }
   }
+  char* const out = problem.out.start(problem.batch, place.batch) + place.split * problem.split_stride;
   UNROLL for (int i = 0, row = threadIdx.y; i < OWN_ROWS; ++i, row += TEAMS)
-    if (place.exists && row < ROWS) store_row(problem, place, place.row + row, totals[i]);
+    if (place.exists && row < ROWS) store_row(problem, place, out, place.row + row, totals[i]);
 }
