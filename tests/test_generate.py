@@ -98,6 +98,15 @@ def test_the_cache_grows_and_few_are_kept(captures, monkeypatch):
     for rows in range(3, 7):
         agree(model, TOKENS[:1].repeat(rows, 1), 1)
     assert len(replaying._KEPT[model].steps) == 4
+    with pytest.raises(ag.InvalidProblem, match="changed while it generated"):
+        agree(
+            model,
+            TOKENS[:1],
+            streamer=Streamer(lambda: setattr(model.model.norm, "variance_epsilon", 0.1)),
+            new=20,
+            max_cache_len=10,
+        )
+    agree(model)
 
 
 def test_scores_logits_and_a_cache_of_the_callers_own(captures):

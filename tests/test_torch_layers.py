@@ -306,3 +306,13 @@ def test_after_an_error_the_model_is_unchanged(poison, options, message):
 def test_bad_arguments(call, message):
     with pytest.raises(ag.InvalidProblem, match=message):
         call()
+
+
+def test_the_backward_pass_uses_the_narrow_weight_for_batches_and_second_derivatives_too(monkeypatch):
+    layer = ag.torch.Linear(weight := ag.quantize(torch.randn(8, 64), "int4", block=(1, 32)))
+    x, values = torch.randn(64), ag.dequantize(weight)
+    monkeypatch.delattr(ag.torch.operators, "dequantize")
+    for vectorize in (False, True):
+        torch.testing.assert_close(torch.autograd.functional.jacobian(layer, x, vectorize=vectorize), values)
+    hessian = torch.autograd.functional.hessian(lambda x: layer(x).square().sum(), x)
+    torch.testing.assert_close(hessian, 2 * values.T @ values, atol=1e-4, rtol=1e-4)

@@ -31,7 +31,8 @@ class DifferentiableProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
         _ = ctx.saved_tensors
-        return _gradients(ctx, gradient, linear_gradient if gradient.requires_grad else _input_gradient, ctx.arrays)
+        is_plain = torch._C._has_storage(gradient) and not gradient.requires_grad  # A batch of gradients has none.
+        return _gradients(ctx, gradient, _input_gradient if is_plain else linear_gradient, ctx.arrays)
 
 
 @torch.library.custom_op(

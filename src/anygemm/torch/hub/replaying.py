@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicCache
 
+from anygemm.errors import InvalidProblem
 from anygemm.formats.storage import round_up
 from anygemm.torch.fingerprints import fingerprint
 from anygemm.torch.hub.steps import Step, cache_argument
@@ -51,7 +52,12 @@ def replaying(
         kept = _KEPT[model] = _Kept(mark)
     with torch.inference_mode(False), torch.no_grad():  # Later calls may come from outside that mode.
         replay = Replay(model, kept, tokens, config, end, arguments, compile)
-    yield replay
+    device = model.device
+    try:
+        yield replay
+    finally:
+        if device.type == "cuda":  # One step may still be queued, and the next call may come on another stream.
+            torch.cuda.current_stream(device).synchronize()
     replay.put_back()
     del storages
 
@@ -140,6 +146,8 @@ class Replay:
                 layer.update(source.keys, source.values)
         new.start(self._filled, old.mask, old.positions)
         if new.replay is None:
+            if fingerprint(self._model)[0] != self._kept.fingerprint:
+                raise InvalidProblem("the model was moved or changed while it generated; do that between calls")
             new.capture(self._model, self._constants, self._compile)
         if old.length < _LARGEST_GROWTH:  # A long cache is worth more than the time to capture it again.
             self.put_back()
@@ -160,9 +168,9 @@ class Replay:
                 raise Uncapturable(f"each step takes {', '.join(others)}")
             expected = model(**inputs, return_dict=True).logits[:, -1].float()
             step.tokens.copy_(first)
+            if (step.next_logits(model, self._constants) - expected).norm() > _TOLERANCE * expected.norm():
+                raise Uncapturable("the model computes other logits from inputs of fixed length")
             step.capture(model, self._constants, self._compile)
-            if (step.logits - expected).norm() > _TOLERANCE * expected.norm():
-                raise Uncapturable("the model computes other logits over a cache of fixed length")
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

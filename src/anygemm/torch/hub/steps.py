@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -28,7 +29,8 @@ def can_run(model: Any) -> bool:
     has_hooks = any(not str(getattr(each, "__module__", "")).startswith("transformers.") for each in hooks)
     if len(devices) != 1 or not has_graphs(*devices) or has_hooks or model.config.is_encoder_decoder:
         return False
-    return bool(model._supports_default_dynamic_cache() and _layer_count(model))
+    # transformers sets that flag on the models that it has made fit for a static cache.
+    return bool(model._can_compile_fullgraph and model._supports_default_dynamic_cache() and _layer_count(model))
 
 
 def has_graphs(device: Any) -> bool:
@@ -98,25 +100,25 @@ class Step:
         elif positions is not None:
             self.positions.copy_(positions)
 
-    def capture(self, model: Any, constants: Mapping[str, Any], compile: bool) -> None:
-        """It leaves the position as it was. Raises if the step needs the host."""
-        name, adds_mask = cache_argument(model), model.config._attn_implementation == "sdpa"
-        given = {
-            **constants,
-            "attention_mask": self.mask,
-            **({} if self.positions is None else {"position_ids": self.positions}),
-        }
-        forward = _compiled(model) if compile else model
+    def next_logits(self, model: Any, constants: Mapping[str, Any], forward: Any = None) -> Any:
+        """Those that follow `tokens`. It leaves the position as it was."""
+        after = self.filled + 1
+        given = {**constants, "attention_mask": self.mask}
+        given[cache_argument(model)] = Cache(
+            layers=[_StepLayer(each, self.filled, after) for each in self.cache.layers]
+        )
+        if self.positions is not None:
+            given["position_ids"] = self.positions
+        with _as_in_decoding(model):
+            inputs = model.prepare_inputs_for_generation(self.tokens, next_sequence_length=1, **given)
+            if model.config._attn_implementation == "sdpa":
+                additive = functools.partial(_additive, model.dtype)
+                inputs["attention_mask"] = tree_map_only(torch.Tensor, additive, inputs.get("attention_mask"))
+            return (forward or model)(**inputs, return_dict=True).logits[:, -1]
 
-        def logits() -> Any:
-            after = self.filled + 1
-            cache = Cache(layers=[_StepLayer(layer, self.filled, after) for layer in self.cache.layers])
-            inputs = model.prepare_inputs_for_generation(self.tokens, next_sequence_length=1, **given, **{name: cache})
-            if adds_mask:
-                inputs["attention_mask"] = tree_map_only(
-                    torch.Tensor, lambda each: _additive(each, model.dtype), inputs.get("attention_mask")
-                )
-            return forward(**inputs, return_dict=True).logits[:, -1]
+    def capture(self, model: Any, constants: Mapping[str, Any], compile: bool) -> None:
+        """Raises if the step needs the host."""
+        logits = functools.partial(self.next_logits, model, constants, _compiled(model) if compile else None)
 
         def step() -> None:
             self.logits.copy_(logits())
@@ -124,10 +126,8 @@ class Step:
                 if each is not None:
                     each.add_(1)
 
-        # The first call compiles, and decides which fusions to trust.
-        with _as_in_decoding(model):
-            self.logits = logits().clone()
-            self.replay = capture(logits, step, self.tokens.device)
+        self.logits = logits().clone()  # The first call compiles, which may wait for the GPU.
+        self.replay = capture(logits, step, self.tokens.device)
 
 
 def capture(trial: Callable[[], Any], step: Callable[[], None], device: Any) -> Any:
@@ -173,7 +173,7 @@ def _compiled(model: Any) -> Any:
     return torch._dynamo.config.patch(recompile_limit=_MOST_COMPILED)(torch.compile(model.__call__, dynamic=False))
 
 
-def _additive(mask: Any, dtype: Any) -> Any:
+def _additive(dtype: Any, mask: Any) -> Any:
     """What PyTorch's attention would make of the mask in each layer."""
     if mask.dtype is not torch.bool or mask.ndim != 4:
         return mask
