@@ -24,7 +24,7 @@ from anygemm.errors import BufferTooSmall, DeviceError, Error, InvalidProblem, U
 from anygemm.formats.elem import Elem
 from anygemm.formats.table import ElementKind, Format
 from anygemm.product import GemmArgs, GemmPlan, PrecisionGuarantee
-from anygemm.tensors import Tensor, cast, dequantize, prepare, quantize, view
+from anygemm.tensors import Tensor, cast, dequantize, fake_quantize, prepare, quantize, view
 
 if TYPE_CHECKING:
     from anygemm.files import load, save
@@ -62,6 +62,7 @@ __all__ = [
     "__version__",
     "cast",
     "dequantize",
+    "fake_quantize",
     "get_instruction_set",
     "get_num_threads",
     "grouped_matmul",

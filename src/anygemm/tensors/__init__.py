@@ -2,8 +2,8 @@
 
 from anygemm.tensors.casting import cast, dequantize
 from anygemm.tensors.prepared import Prepared, prepare
-from anygemm.tensors.quantization import quantize
+from anygemm.tensors.quantization import fake_quantize, quantize
 from anygemm.tensors.tensor import Tensor
 from anygemm.tensors.views import view
 
-__all__ = ["Prepared", "Tensor", "cast", "dequantize", "prepare", "quantize", "view"]
+__all__ = ["Prepared", "Tensor", "cast", "dequantize", "fake_quantize", "prepare", "quantize", "view"]

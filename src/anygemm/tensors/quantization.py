@@ -33,6 +33,7 @@ from anygemm.tensors.scale_arguments import read_block, read_scale
 from anygemm.tensors.tensor import Tensor
 
 _SCALE_FORMATS = (Format.float32, Format.float16, Format.bfloat16, Format.e8m0, Format.e4m3)
+_WIDE_FLOATS = (Format.float16, Format.bfloat16, Format.float32, Format.float64)
 
 _PATH = Path("quantize")
 
@@ -107,6 +108,39 @@ def quantize(
         return Tensor(tensor._array, tensor._reading, is_turned, kept | tensor._parts)
     _PATH.remember(options, (x,), buffers, call, first=first)
     return tensor
+
+
+def fake_quantize(
+    x: Any,
+    format: Any,
+    *,
+    block: Sequence[int] | None = None,
+    axis: int = -1,
+    zero_point: bool = False,
+    scale_format: Any = None,
+    scale: Any = None,
+    rounding: str = "nearest",
+    seed: int | None = None,
+    method: str = "absmax",
+    hessian: Any = None,
+) -> Any:
+    """The values of `dequantize(quantize(x, format, ...))`, in the type of `x`. Its gradient is the identity.
+
+    `x` is an array of float16, bfloat16, float32 or float64. The options are those of `quantize`.
+    """
+    kind = adopt(x, "x").storage.format
+    check_roundable(kind)
+    options: dict[str, Any] = {"block": block, "axis": axis, "zero_point": zero_point, "scale_format": scale_format}
+    tensor = quantize(x, format, **options, scale=scale, rounding=rounding, seed=seed, method=method, hessian=hessian)
+    return dequantize(tensor, kind)
+
+
+def check_roundable(kind: Format) -> None:
+    """Refuse an `x` whose type could not hold the results of `fake_quantize`."""
+    if kind not in _WIDE_FLOATS:
+        raise InvalidProblem(
+            f"x is {kind}, which cannot hold the rounded values; convert it to one of {', '.join(_WIDE_FLOATS)}"
+        )
 
 
 def _with_own_scale(
