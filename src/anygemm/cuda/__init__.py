@@ -2,9 +2,9 @@
 
 from anygemm.cuda.conversion import convert
 from anygemm.cuda.ladder import rung_of
-from anygemm.cuda.quantization import quantize
+from anygemm.cuda.quantization import quantize, quantize_both_ways
 from anygemm.cuda.runtime.driver import device_count
 from anygemm.cuda.selection import select
 from anygemm.cuda.target import Target, target_of
 
-__all__ = ["Target", "convert", "device_count", "quantize", "rung_of", "select", "target_of"]
+__all__ = ["Target", "convert", "device_count", "quantize", "quantize_both_ways", "rung_of", "select", "target_of"]

@@ -123,10 +123,10 @@ def scales_fields(operand: Operand | None, slot: str, batch: tuple[int, ...]) ->
 
 
 def dice_fields(indices: Storage | None, batch: tuple[int, ...]) -> list[Field]:
-    """`struct Dice`."""
+    """`struct Dice`. Where a call has the slot "seed", the number there replaces its scalars."""
     if indices is None:
         return [*matrix_fields(None, batch), 0, 0, 0, 0]
-    return [*matrix_fields(Placed(indices, Address("indices"), 1), batch), Scalar(0), Scalar(1)]
+    return [*matrix_fields(Placed(indices, Address("seed"), 1), batch), Scalar(0), Scalar(1)]
 
 
 def tensor_map(matrix: Placed, box: tuple[int, Count], splits: int = 1, split_stride: int = 0) -> TensorMap:

@@ -1,4 +1,4 @@
-"""Choosing scales and codes on the host. The GPU's `quantize.cuh` takes the same float32 steps, bit for bit."""
+"""Choosing scales and codes on the host. The GPU's `quantizing.cuh` takes the same float32 steps, bit for bit."""
 
 from __future__ import annotations
 
@@ -76,8 +76,10 @@ RECIPES = {
 def quantize(scheme: Scheme, arrays: Mapping[str, Storage], at: Mapping[str, int], *seed: complex) -> None:
     """Fill the dense "codes" and their parts from "source", in two passes. Each array has two axes or more.
 
-    Stochastic rounding takes the source's "indices", and the scalars of its seed.
+    Stochastic rounding takes the source's "indices", and the scalars of its seed, or else the 64 bits in "seed".
     """
+    if at.get("seed"):
+        seed = stochastic.scalars_of(int(codec.read(Storage.dense(Format.uint64, (1,)), at["seed"])[0]))
     source = _Source(arrays["source"], at["source"], scheme.block_sizes(arrays["source"].shape))
     with np.errstate(all="ignore"):  # NaN and infinity have defined results here.
         if scheme.needs_extremes:

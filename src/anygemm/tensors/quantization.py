@@ -1,4 +1,4 @@
-"""`quantize`: its arguments, its results and its steps."""
+"""`quantize` and `fake_quantize`: their arguments, their results and their steps."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from anygemm.arrays.coded import adopt, adopt_operand
 from anygemm.arrays.reading import Reading
 from anygemm.arrays.results import Output, result_storage
 from anygemm.contract.layout import FULL_ALIGNMENT
+from anygemm.contract.operand import Operand, Parts
 from anygemm.contract.program import Binding, HostStep
 from anygemm.contract.rows import Formula
-from anygemm.contract.scaling import WHOLE, block_counts, part_shape
+from anygemm.contract.scaling import WHOLE, block_counts, part_shape, scaling_of
 from anygemm.errors import InvalidProblem
 from anygemm.formats import quantizing
 from anygemm.formats.quantizing import RECIPES, Scheme
@@ -26,7 +27,7 @@ from anygemm.formats.table import Format
 from anygemm.runtime.cache import cached
 from anygemm.runtime.calls import Call
 from anygemm.runtime.paths import Path
-from anygemm.tensors.casting import copy_beside, dequantize
+from anygemm.tensors.casting import cast, copy_beside, dequantize
 from anygemm.tensors.fitting import check_fitting, fit_in_pieces
 from anygemm.tensors.rounding import check_neighbours, read_seed
 from anygemm.tensors.scale_arguments import read_block, read_scale
@@ -35,7 +36,7 @@ from anygemm.tensors.tensor import Tensor
 _SCALE_FORMATS = (Format.float32, Format.float16, Format.bfloat16, Format.e8m0, Format.e4m3)
 _WIDE_FLOATS = (Format.float16, Format.bfloat16, Format.float32, Format.float64)
 
-_PATH = Path("quantize")
+_PATH, _FAKE_PATH = Path("quantize"), Path("fake_quantize")
 
 
 def quantize(
@@ -128,11 +129,35 @@ def fake_quantize(
 
     `x` is an array of float16, bfloat16, float32 or float64. The options are those of `quantize`.
     """
-    kind = adopt(x, "x").storage.format
-    check_roundable(kind)
-    options: dict[str, Any] = {"block": block, "axis": axis, "zero_point": zero_point, "scale_format": scale_format}
-    tensor = quantize(x, format, **options, scale=scale, rounding=rounding, seed=seed, method=method, hessian=hessian)
-    return dequantize(tensor, kind)
+    if hessian is not None or not isinstance(method, str) or method != "absmax":
+        check_roundable(kind := (values := adopt(x, "x")).storage.format)
+        layout: dict[str, Any] = {"block": block, "axis": axis, "zero_point": zero_point, "scale_format": scale_format}
+        fit = quantize(x, format, **layout, scale=scale, rounding=rounding, seed=seed, method=method, hessian=hessian)
+        return dequantize(fit, kind) if values.library.has_dtype(kind) else cast(fit, kind)
+
+    scalars = () if seed is None and rounding == "nearest" else read_seed(rounding, seed)
+    options, (first, second) = (format, block, axis, zero_point, scale_format), scalars or (None, None)
+    if scale is None and (repeated := _FAKE_PATH.repeat(options, (x,), first, second)) is not None:
+        return repeated
+
+    values = adopt(x, "x")
+    check_roundable(values.storage.format)
+    is_turned = _is_turned(axis, values.storage.shape)
+    scheme, given_block = read_scheme(format, block, values.storage.shape, is_turned, zero_point, scale_format)
+    if is_turned:  # No codes are stored, so `axis` only turns the blocks.
+        scheme, given_block = scheme._replace(block=scheme.block[::-1]), given_block and given_block[::-1]
+    if scalars:
+        check_neighbours(scheme.format)
+        scheme = scheme._replace(is_stochastic=True)
+    buffers = {"source": values}
+    if scale is not None:
+        scheme, own = _with_own_scale(scheme, scale, scale_format, values, given_block, False)
+        buffers["scale"] = adopt(own, "scale")
+    call = cached(("fake_quantize", values.signature, scheme), lambda: _fake_call_for(values, scheme))
+    result = call.run(buffers, *scalars, like=values.array)
+    if scale is None:
+        _FAKE_PATH.remember(options, (x,), buffers, call, first=first)
+    return result
 
 
 def check_roundable(kind: Format) -> None:
@@ -169,13 +194,18 @@ def outputs_of(scheme: Scheme, shape: tuple[int, ...]) -> dict[str, Storage]:
     return outputs
 
 
+def arrays_of(scheme: Scheme, source: Storage, is_turned: bool = False) -> dict[str, Storage]:
+    """All that a back end's `quantize` takes. With `is_turned`, the source is the transpose of the caller's array."""
+    indices = element_indices(source.mT.shape).mT if is_turned else element_indices(source.shape)
+    arrays = {"source": source, "indices": indices, **outputs_of(scheme, source.shape)}
+    return {name: with_rank(each, 2) for name, each in arrays.items()}
+
+
 def bind_quantizing(
     scheme: Scheme, source: Storage, pointer: int, device: int, rows: Formula | None = None, is_turned: bool = False
 ) -> Binding:
     """The steps that fill `outputs_of` from the slot "source", whose alignment is that of `pointer`."""
-    indices = element_indices(source.mT.shape).mT if is_turned else element_indices(source.shape)
-    arrays = {"source": source, "indices": indices, **outputs_of(scheme, source.shape)}
-    arrays = {name: with_rank(each, 2) for name, each in arrays.items()}
+    arrays = arrays_of(scheme, source, is_turned)
     if device == HOST:
         in_numpy = Binding([HostStep(functools.partial(quantizing.quantize, scheme, arrays))])
         return cpu.bind_int8_quantizing(scheme, arrays) or in_numpy
@@ -199,6 +229,33 @@ def _call_for(values: Buffer, scheme: Scheme, block: tuple[int, int] | None, is_
 
     bind = functools.partial(bind_quantizing, scheme, source, values.pointer, device, None, is_turned)
     return Call(library, device, ("source", *given), bind, results=results, assemble=assemble)
+
+
+def _fake_call_for(values: Buffer, scheme: Scheme) -> Call:
+    library, device, source = values.library, values.device, values.storage
+    result = Output(library, result_storage(source.format, source.shape), device, Tensor)
+    bind = functools.partial(_bind_fake_quantizing, scheme, source, values.pointer, device)
+    return Call(library, device, ("source", *("scale",) * scheme.is_scale_given), bind, results={"values": result})
+
+
+def _bind_fake_quantizing(scheme: Scheme, source: Storage, pointer: int, device: int) -> Binding:
+    """The steps that fill the dense slot "values". On the host, the codes pass through the workspace."""
+    arrays = arrays_of(scheme, source)
+    shape = arrays["source"].shape
+    values = result_storage(source.format, shape)
+    if device != HOST:
+        alignment, architecture = math.gcd(FULL_ALIGNMENT, pointer), cuda.target_of(device).architecture
+        return cuda.quantize(scheme, arrays | {"values": values}, alignment, architecture)
+    outputs = outputs_of(scheme, shape)
+    made = {name: each.extent[1] for name, each in outputs.items() if name != "scale" or not scheme.is_scale_given}
+    codes = outputs.pop("codes")
+    parts = Parts(
+        {name: broadcast(each, part_shape(name, shape, scheme.block, None)) for name, each in outputs.items()}
+    )
+    scaling = scaling_of(scheme.block, None, *((name, each.format) for name, each in outputs.items()))
+    slots = {"source": "codes", "target": "values"} | {f"source.{name}": name for name in parts}
+    decode = cpu.bind_conversion(Operand(codes, scaling, parts), values).renamed(slots)
+    return Binding(scratch=made).then(bind_quantizing(scheme, source, pointer, device)).then(decode)
 
 
 def _is_turned(axis: Any, shape: tuple[int, ...]) -> bool:

@@ -2,17 +2,30 @@
 #pragma once
 #include "common/matrix.cuh"
 
-struct Dice {
-  Matrix indices;  // It has no memory: its strides number the elements.
-  double high[2], low[2];
+// The random numbers of neighbours in a row, from SplitMix64.
+struct Draws {
+  static constexpr u64 GAMMA = 0x9E3779B97F4A7C15;
+  u64 first, step;
 
-  // A number in (0, 1), from SplitMix64.
-  INLINE float draw(const Batch& batch, u32 matrix, i64 row, i64 column) const {
-    const u64 index = indices.offset(batch, matrix) + row * indices.row_stride + column * indices.column_stride;
-    u64 state = (u64(high[0]) << 32 | u64(low[0])) + (index + 1) * 0x9E3779B97F4A7C15;
+  static INLINE u64 mixed(u64 state) {
     state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9;
     state = (state ^ state >> 27) * 0x94D049BB133111EB;
-    return float(u32((state ^ state >> 31) >> 40) | 1) * power_of_two(-24);
+    return state ^ state >> 31;
+  }
+
+  // A number in (0, 1).
+  INLINE float operator()(int i) const { return float(u32(mixed(first + i * step) >> 40) | 1) * power_of_two(-24); }
+};
+
+struct Dice {
+  Matrix indices;  // Its strides number the elements. If it has memory, that holds a seed, which replaces the scalars.
+  double high[2], low[2];
+
+  INLINE Draws draws_from(const Batch& batch, u32 matrix, i64 row, i64 column) const {
+    const u64* seed = reinterpret_cast<const u64*>(indices.data);
+    const u64 start = seed ? Draws::mixed(*seed + Draws::GAMMA) : u64(high[0]) << 32 | u64(low[0]);
+    const u64 index = indices.offset(batch, matrix) + row * indices.row_stride + column * indices.column_stride;
+    return {start + (index + 1) * Draws::GAMMA, indices.column_stride * Draws::GAMMA};
   }
 };
 

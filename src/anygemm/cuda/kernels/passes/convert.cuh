@@ -103,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_c
   }
   UNROLL for (int i = 0; i < HEIGHT; ++i) {
     const i64 row = first_row + i;
-    const auto draw = [&](int j) { return parameters.dice.draw(parameters.batch, batch, row, column + j); };
+    const Draws draw = parameters.dice.draws_from(parameters.batch, batch, row, column);
     if (row < parameters.rows)
       write(parameters.destination, destination, row, column, converted<DestinationFormat>(runs[i], scales[i], draw), count);
   }
