@@ -22,6 +22,7 @@ set(launcher src/anygemm/native/launcher)
 set(native src/anygemm/cpu/native)
 nanobind_add_module(_native NOMINSIZE FREE_THREADED
   ${launcher}/calls.cpp ${launcher}/launches.cpp ${launcher}/module.cpp ${launcher}/signature.cpp ${launcher}/views.cpp
+  ${launcher}/xla.cpp
   ${native}/bindings.cpp ${native}/convert.cpp ${native}/decode.cpp ${native}/dispatch.cpp ${native}/encode.cpp
   ${native}/epilogue.cpp ${native}/groups.cpp ${native}/nest.cpp ${native}/pack.cpp ${native}/pool.cpp
   ${native}/residue_bindings.cpp ${native}/residues.cpp

@@ -1,19 +1,28 @@
-"""The products, and the settings that they depend on."""
+"""The products, the conversions as frameworks follow them, and the settings that they depend on."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from anygemm import cpu
+from anygemm import cpu, tensors
+from anygemm.arrays.libraries.base import NeedsFramework
 from anygemm.contract.descriptor import Activation, BitOp
 from anygemm.contract.preference import Preference
 from anygemm.errors import InvalidProblem
-from anygemm.product.call import PRODUCTS, Options, multiply, prepare_product
+from anygemm.product.call import ARGUMENTS, PRODUCTS, Options, multiply, prepare_product
 from anygemm.product.plan import GemmPlan
 from anygemm.runtime.cache import CALLS
+from anygemm.runtime.following import compile_call, follow, followed, is_compiling
 from anygemm.tensors.tensor import Tensor
 
 _repeat = PRODUCTS.repeat
+_NAMES = (*ARGUMENTS, "alpha", "beta", *Options._fields)
+
+cast = followed("cast")(tensors.cast)
+dequantize = followed("dequantize")(tensors.dequantize)
+fake_quantize = followed("fake_quantize")(tensors.fake_quantize)
+quantize = followed("quantize")(tensors.quantize)
+view = followed("view")(tensors.view)
 
 
 def matmul(
@@ -55,8 +64,7 @@ def matmul(
         `out`, or a new array of the operands' library and device; a `Tensor` if that library has no such dtype.
     """
     arguments, options = (a, out, c, bias, b, None, gate), (activation, out_format, bit_op, device, preference)
-    result = _repeat(options, arguments, alpha, beta)
-    return multiply(arguments, alpha, beta, Options(*options), Tensor) if result is None else result
+    return _product(arguments, alpha, beta, options)
 
 
 def grouped_matmul(
@@ -85,8 +93,24 @@ def grouped_matmul(
     if offsets is None:
         raise InvalidProblem("offsets is None; give the end row of each group, or use matmul")
     arguments, options = (a, out, c, bias, b, offsets, gate), (activation, out_format, bit_op, device, preference)
-    result = _repeat(options, arguments, alpha, beta)
-    return multiply(arguments, alpha, beta, Options(*options), Tensor) if result is None else result
+    return _product(arguments, alpha, beta, options)
+
+
+def _product(arguments: tuple[Any, ...], alpha: Any, beta: Any, options: tuple[Any, ...]) -> Any:
+    """`followed`, written out: the products take many keywords, and passing those on would cost host time."""
+    if is_compiling() and (result := compile_call(*_by_name(arguments, alpha, beta, options))) is not None:
+        return result
+    try:
+        result = _repeat(options, arguments, alpha, beta)
+        return multiply(arguments, alpha, beta, Options(*options), Tensor) if result is None else result
+    except NeedsFramework as need:
+        framework = need.framework
+    return follow(framework, *_by_name(arguments, alpha, beta, options))
+
+
+def _by_name(arguments: tuple[Any, ...], alpha: Any, beta: Any, options: tuple[Any, ...]) -> tuple[str, dict[str, Any]]:
+    named = dict(zip(_NAMES, (*arguments, alpha, beta, *options), strict=True))
+    return "matmul" if named["offsets"] is None else "grouped_matmul", named
 
 
 def plan(

@@ -40,7 +40,7 @@ from anygemm.search.inputs import (
     read_vector,
 )
 from anygemm.search.ledger import Ledger
-from anygemm.search.programs import index_format, score_format
+from anygemm.search.programs import score_format
 from anygemm.search.scanning import Best, merge_all
 
 __all__ = ["matmul", "topk"]
@@ -85,7 +85,7 @@ def topk(
     own, shares = _agree(group, lambda: _Shard.read(queries, shard, k, metric, device, ids, pad))
     if len({share.has_ids for share in shares if share.size}) > 1:
         raise InvalidProblem("some shards have ids and others do not; give them to all or to none")
-    k, rank, format = shares[0].common["k"], dist.get_rank(group), index_format(own.lead.library)
+    k, rank, format = shares[0].common["k"], dist.get_rank(group), own.lead.library.index_format()
     calls.check_indices_fit(format, sum(share.numbers for share in shares))
     found, counts = _agree(group, lambda: own.search(k, among, shares, rank))
     widths, m = [each.size for each in counts], shares[0].common["the number of queries"]
@@ -213,7 +213,7 @@ class _Shard(NamedTuple):
             "the number of queries": row_count(asked.buffer),
             "the length of a row": asked.kind.length,
             "the format of the scores": str(score_format(asked.buffer, rows, ranking)),
-            "the format of the indices": str(index_format(lead.library)),
+            "the format of the indices": str(lead.library.index_format()),
         }
         share = _Share(ledger.live, common, ledger.numbered or 0, has_ids=ledger.numbered is None)
         return cls(find, ledger, ranking, lead, asked.is_vector), share

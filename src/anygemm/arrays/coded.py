@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from anygemm.arrays.buffer import HOST, Buffer
-from anygemm.arrays.libraries.registry import library_of
+from anygemm.arrays.libraries.base import NeedsFramework
+from anygemm.arrays.libraries.registry import library_of, meet_jax
 from anygemm.arrays.reading import Reading
 from anygemm.contract.scaling import WHOLE, part_shape, scaling_of
-from anygemm.errors import InvalidProblem, Unsupported
+from anygemm.errors import InvalidProblem
 from anygemm.formats import codec
 from anygemm.formats.strides import broadcast, broadcasts
 from anygemm.formats.table import Format
@@ -73,14 +74,16 @@ def adopt_operand(value: Any, name: str) -> Buffer:
     for each in buffer.with_parts:
         if each.library.needs_gradient(each.array):
             what, remedy = (name, f"pass {name}.detach()") if each is buffer else (f"a scale of {name}", "detach it")
-            raise Unsupported(
-                f"{what} needs a gradient, which anygemm would drop; {remedy} or call under torch.no_grad()"
+            raise NeedsFramework(
+                f"{what} needs a gradient, which this call would drop; {remedy} or call under torch.no_grad()",
+                each.library.name,
             )
     return buffer
 
 
 def describe(value: Any, name: str) -> Buffer:
     """The buffer of any argument, with no check that it may be used."""
+    meet_jax()
     if not isinstance(value, Coded):
         if isinstance(value, list | tuple) and any(isinstance(each, Coded) for each in value):
             # NumPy would decode them to floats on the host, even from a GPU.

@@ -74,7 +74,7 @@ def prepare_product(
     product = product_for(buffers, alpha is not None, options, wrap)
     if out := buffers.get("out"):
         check_apart(out, by_slot(buffers), ("c",))
-    if (offsets := buffers.get("offsets")) and offsets.device == HOST:
+    if (offsets := buffers.get("offsets")) and offsets.device == HOST and offsets.library.has_memory:
         check_offsets(offsets.storage, offsets.pointer, product.plan.descriptor.m)
     return product, buffers, scalar(alpha, "alpha", product.is_complex), scalar(beta, "beta", product.is_complex)
 

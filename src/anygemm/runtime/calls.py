@@ -10,6 +10,7 @@ from typing import Any
 from anygemm.arrays.buffer import HOST, Buffer
 from anygemm.arrays.libraries.base import Allocator, Library
 from anygemm.arrays.libraries.numpy import CACHE_LINE, NUMPY
+from anygemm.arrays.libraries.stand_ins import NOTES, NotedRun
 from anygemm.arrays.results import Output, scratch_allocator
 from anygemm.contract.program import NOWHERE, Binding, Slots, lay_out
 from anygemm.forks import lazy
@@ -62,6 +63,11 @@ class Call:
         made = [
             result.new() for result in self.results.values()
         ]  # Before binding, so that too much is refused at once.
+        if not self.library.has_memory:
+            arrays = {slot: buffers[slot] for slot in self.slots} | dict(zip(self.results, made, strict=True))
+            pointers = {**self.fixed, **{slot: each.pointer for slot, each in arrays.items()}}
+            NOTES.get().runs.append(NotedRun(self, pointers, (first, second)))
+            return _deliver(self.results, self.assemble, like, [each.array for each in made])
         runner, size = self._linked
         workspace = buffers.get("workspace")
         if size and workspace is None:

@@ -19,6 +19,7 @@ from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
 from anygemm.runtime.calls import Call
 from anygemm.runtime.devices import common_device
+from anygemm.runtime.following import followed
 from anygemm.runtime.paths import Path
 from anygemm.runtime.site import Site, to_host
 from anygemm.search.chunks import row_count, take_rows
@@ -36,7 +37,7 @@ from anygemm.search.inputs import (
     warn_of_counts,
 )
 from anygemm.search.ledger import Ledger
-from anygemm.search.programs import Question, bind_pass, index_format, plan_search, relabelling, run_pass
+from anygemm.search.programs import Question, bind_pass, plan_search, relabelling, run_pass, score_format
 from anygemm.search.scanning import find_best, rows_per_run
 from anygemm.search.stretches import Stretch
 
@@ -47,6 +48,7 @@ _LEAST_ROWS_PER_RESULT = 512
 _MOST_QUERIES_FOR_HALVES = 64  # More run as fast on a GPU's 16-bit tensor cores, whatever the data.
 
 
+@followed("topk")
 def topk(
     queries: Any,
     database: Any,
@@ -94,14 +96,34 @@ def search_arrays(
         return found
 
     k, metric = read_count(k, "k"), read_metric(metric)
+    request = _read_request(queries, database, metric, device)
+    return request.answer(metric, k, among, pad, preference, options, (queries, database))
+
+
+def outline_search(
+    queries: Any, database: Any, k: Any, *, metric: Any = "hamming", among: Any = None, pad: Any = False
+) -> tuple[Any, ...]:
+    """Check the arguments of `topk`, and make its results with nothing in them."""
+    k, metric = read_count(k, "k"), read_metric(metric)
+    request = _read_request(queries, database, metric, None)
+    request.read_among(among)
+    if not read_flag(pad, "pad"):
+        check_enough_rows(k, request.ledger.live)
+    scores = score_format(request.asked.buffer, request.stretches[0].rows, metric)
+    formats, lead = (scores, request.question(metric, k).index_format), request.lead
+    return tuple(
+        Output(lead.library, Storage.dense(each, request._shape(k)), lead.device).new().array for each in formats
+    )
+
+
+def _read_request(queries: Any, database: Any, metric: Metric, device: Any) -> SearchRequest:
     asked, rows = read_rows(queries, "queries", metric, or_one=True), read_rows(database, "database", metric)
     check_comparable(asked.kind, "queries", rows.kind, metric)
     warn_of_counts({"database": rows, "queries": asked}, metric)
     home = common_device(by_slot({"queries": asked.buffer, "database": rows.buffer}))
     lead = rows.buffer if asked.buffer.library is NUMPY else asked.buffer
     site = Site.beside(lead, read_device(home, device))
-    request = SearchRequest(site, lead, asked, [Stretch(rows.buffer)], Ledger.of_rows(site, row_count(rows.buffer)))
-    return request.answer(metric, k, among, pad, preference, options, (queries, database))
+    return SearchRequest(site, lead, asked, [Stretch(rows.buffer)], Ledger.of_rows(site, row_count(rows.buffer)))
 
 
 class SearchRequest(NamedTuple):
@@ -115,7 +137,7 @@ class SearchRequest(NamedTuple):
 
     def question(self, metric: Metric, k: int | None, preference: Preference | None = None) -> Question:
         """The question of this caller."""
-        format = index_format(self.lead.library)
+        format = self.lead.library.index_format()
         check_indices_fit(format, max(self.ledger.size, self.ledger.reach))
         pairs_dot = _pairs_dot(self.asked.buffer, self.stretches, k, self.site.device)
         if preference and preference.reproducible:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-import sys
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from anygemm import cuda
 from anygemm.arrays.buffer import HOST, Buffer
-from anygemm.arrays.libraries.base import Library
 from anygemm.contract.descriptor import Epilogue
 from anygemm.contract.layout import FULL_ALIGNMENT
 from anygemm.contract.metrics import Metric
@@ -161,11 +159,6 @@ def relabelling(count: int, format: Format) -> GatherDescriptor:
     return GatherDescriptor(
         count=count, row_bytes=size, source_stride=8, destination_stride=size, place_format=format, fill=0xFF
     )
-
-
-def index_format(library: Library) -> Format:
-    """int64, unless JAX is set to cut that to 32 bits."""
-    return Format.int32 if library.name == "jax" and not sys.modules["jax"].config.jax_enable_x64 else Format.int64
 
 
 def _select(descriptor: SearchDescriptor, device: int, preference: Preference) -> Program[Any]:

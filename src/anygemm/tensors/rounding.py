@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from anygemm.arrays.libraries.registry import library_of
 from anygemm.contract.fields import whole_number
 from anygemm.errors import InvalidProblem
 from anygemm.formats import stochastic
@@ -19,6 +20,8 @@ def read_seed(rounding: Any, seed: Any) -> tuple[float, ...]:
         if seed is not None:
             raise InvalidProblem(f"seed is {seed!r}, but rounding is 'nearest'; pass rounding='stochastic', or no seed")
         return ()
+    if hasattr(seed, "dtype"):
+        library_of(seed).check_seed(seed)
     seed = int.from_bytes(os.urandom(8)) if seed is None else whole_number("seed", seed, 0)
     if seed >> 64:
         raise InvalidProblem(f"seed is {seed}; use a whole number below 2**64")

@@ -14,6 +14,7 @@ from anygemm.contract.scaling import PARTS
 from anygemm.errors import InvalidProblem
 from anygemm.formats.table import Format
 from anygemm.product.call import PRODUCTS, Options, multiply
+from anygemm.runtime.following import followed
 from anygemm.runtime.site import to_host
 from anygemm.tensors.slicing import take_first_axis
 
@@ -154,6 +155,7 @@ class Tensor(Matrices):
         return f"Tensor({self.format}, shape={self.shape}{packing}{order}{self._details(buffer)})"
 
 
+@followed("matmul")
 def _matmul(a: Any, b: Any) -> Any:
     arguments = (a, None, None, None, b, None, None)
     result = PRODUCTS.repeat(_NO_OPTIONS, arguments, None, None)

@@ -7,11 +7,22 @@ from collections.abc import Callable
 from typing import Any
 
 from anygemm.arrays.buffer import Buffer
-from anygemm.errors import InvalidProblem
+from anygemm.errors import InvalidProblem, Unsupported
 from anygemm.formats.table import Format
 
 # Returns a new C-ordered array and its address, which is a multiple of 16.
 Allocator = Callable[[], tuple[Any, int]]
+
+
+class NeedsFramework(Unsupported):
+    """An argument needs a gradient, or is being traced. A call that frameworks can follow catches this."""
+
+    def __init__(self, message: str, framework: str) -> None:
+        super().__init__(message, framework)  # Both, so that the error survives pickling.
+        self.framework = framework
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class Library(abc.ABC):
@@ -22,6 +33,8 @@ class Library(abc.ABC):
     shares_stream = True
     # Whether its arrays need no handshake before or after, so that the launcher can read and make them by itself.
     is_direct = False
+    # Whether its arrays can be read and written. Calls on any others are only rehearsed.
+    has_memory = True
     # DLPack's table of C functions, if the launcher can use the library's.
     exchange: Any = None
     # Records that a kernel wrote to the caller's array.
@@ -46,6 +59,13 @@ class Library(abc.ABC):
     def current_stream(self, device: int) -> int:
         """The stream to launch on; 0 is the legacy default stream."""
         return 0
+
+    def index_format(self) -> Format:
+        """That of the row numbers that a search gives."""
+        return Format.int64
+
+    def check_seed(self, seed: Any) -> None:  # noqa: B027 (only JAX has keys)
+        """Raise `NeedsFramework` for an array that is a seed only to the library's own framework."""
 
     def needs_gradient(self, array: Any) -> bool:
         """Whether using the array's bytes would silently cut it from automatic differentiation."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from anygemm.arrays.buffer import HOST, Buffer
 from anygemm.arrays.libraries import dlpack
-from anygemm.arrays.libraries.base import Allocator, Library, format_of
+from anygemm.arrays.libraries.base import Allocator, Library, NeedsFramework, format_of
 from anygemm.arrays.libraries.numpy import NUMPY, aligned_empty, numpy_dtype
 from anygemm.errors import InvalidProblem, Unsupported
 from anygemm.formats.storage import Storage
@@ -45,9 +45,8 @@ class JaxLibrary(Library):
 
     def adopt(self, array: Any, name: str) -> Buffer:
         if isinstance(array, jax.core.Tracer):
-            raise Unsupported(
-                f"{name} is a JAX tracer, which has no memory; call anygemm outside jit, grad and vmap, "
-                "or through jax.pure_callback"
+            raise NeedsFramework(
+                f"{name} is a JAX tracer, which this call cannot follow; make it outside jit, grad and vmap", self.name
             )
         if array.is_deleted():
             raise InvalidProblem(f"{name} has been deleted or donated; pass a live array")
@@ -58,11 +57,18 @@ class JaxLibrary(Library):
             return NUMPY.adopt(np.asarray(array), name)._replace(library=self, array=array, writable=False)
         if not array.size:
             return Buffer(self, device, Storage.dense(format, array.shape), 0, array, array, False)
-        storage, pointer, capsule, _ = dlpack.borrow(_byte_each(array, format), device, name)
+        storage, pointer, capsule, _ = dlpack.borrow(byte_each(array, format), device, name)
         return Buffer(self, device, storage._replace(format=format), pointer, array, capsule, False)
 
     def has_dtype(self, format: Format) -> bool:
         return hasattr(jnp, str(format.dtype_name))
+
+    def index_format(self) -> Format:
+        return Format.int64 if jax.config.jax_enable_x64 else Format.int32
+
+    def check_seed(self, seed: Any) -> None:
+        if isinstance(seed, jax.core.Tracer) or seed.shape or jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+            raise NeedsFramework("seed is a JAX key or tracer, which this call cannot follow; pass a number", self.name)
 
     def reinterpret(self, array: Any, format: Format) -> Any:
         return array.view(numpy_dtype(format))
@@ -71,11 +77,7 @@ class JaxLibrary(Library):
         dtype = numpy_dtype(format)
 
         def allocate() -> tuple[Any, int]:
-            if jax.dtypes.canonicalize_dtype(dtype) != dtype:  # The setting can change from call to call.
-                raise Unsupported(
-                    f"the result is {format}, which JAX would cut to half the bits; "
-                    "call jax.config.update('jax_enable_x64', True), or ask for a narrower format"
-                )
+            check_width(format, "the result")  # The setting can change from call to call.
             return aligned_empty(shape, dtype) if device == HOST else _new_on_gpu(shape, dtype, device)
 
         return allocate
@@ -89,7 +91,16 @@ class JaxLibrary(Library):
         return array if result.shape else array.reshape(())
 
 
-def _byte_each(array: Any, format: Format) -> Any:
+def check_width(format: Format, name: str) -> None:
+    """Refuse 64 bits unless JAX is set to keep them."""
+    if jax.dtypes.canonicalize_dtype(dtype := numpy_dtype(format)) != dtype:
+        raise Unsupported(
+            f"{name} is {format}, which JAX would cut to half the bits; "
+            "call jax.config.update('jax_enable_x64', True), or ask for a narrower format"
+        )
+
+
+def byte_each(array: Any, format: Format) -> Any:
     """XLA packs sub-byte types across rows and cannot export most of them, so their codes are spread out."""
     if not format.is_packed:
         return array

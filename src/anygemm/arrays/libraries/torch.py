@@ -6,17 +6,25 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from anygemm.arrays.buffer import HOST, Buffer
-from anygemm.arrays.libraries.base import Allocator, Library, format_of
+from anygemm.arrays.libraries.base import Allocator, Library, NeedsFramework, format_of
 from anygemm.errors import InvalidProblem, Unsupported
 from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
 from anygemm.native import native
 
-_FP4_PAIRS = getattr(torch, "float4_e2m1fn_x2", None)
+FP4_PAIRS = getattr(torch, "float4_e2m1fn_x2", None)
+_TRACED = (FakeTensor, FunctionalTensor)
 _is_grad_enabled = torch.is_grad_enabled
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether it is one of those with no memory that PyTorch's compilers and `torch.export` trace with."""
+    return isinstance(tensor, _TRACED)
 
 
 def _needs_gradient(tensor: torch.Tensor) -> bool:
@@ -47,6 +55,8 @@ class TorchLibrary(Library):
         current_stream = staticmethod(torch._C._cuda_getCurrentRawStream)
 
     def adopt(self, array: Any, name: str) -> Buffer:
+        if is_traced(array):
+            raise NeedsFramework(f"{name} is being traced, which this call cannot be; make it beforehand", self.name)
         if array.layout is not torch.strided or array.is_nested:
             kind = "nested" if array.is_nested else array.layout
             raise InvalidProblem(f"{name} is a {kind} tensor; make it dense first")
@@ -57,7 +67,7 @@ class TorchLibrary(Library):
         tensor = array.resolve_conj().resolve_neg() if lazy else array
         size = tensor.element_size()
         storage = Storage(format, tuple(tensor.shape), tuple(stride * size for stride in tensor.stride()), size)
-        if tensor.dtype is _FP4_PAIRS:
+        if tensor.dtype is FP4_PAIRS:
             storage = _count_pairs(storage)
         device = tensor.get_device() if tensor.is_cuda else HOST
         return Buffer(self, device, storage, _pointer(tensor, name), array, tensor, True, lazy)
@@ -78,6 +88,8 @@ class TorchLibrary(Library):
         return allocate
 
     def teach_launcher(self, kind: type) -> None:
+        if issubclass(kind, _TRACED):
+            return
         table = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
         flags = {"is_grad_enabled": _is_grad_enabled, "forward_ad": forward_ad}
         if type(table).__name__ == "PyCapsule" and native.read_as_torch(kind, self, exchange=table, **flags):

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cstring>
 #include <optional>
+#include <string>
 
 #include "gil.h"
 #include "steps.h"
@@ -108,7 +109,7 @@ struct TensorMap {
 
     int encode(const Gpu& gpu, const Run& run, char* map) const {
         const std::pair wanted{run.at(place), run.rows};
-        if (wanted == encoded_for) return std::copy(encoded.begin(), encoded.end(), map), 0;
+        if (run.holds_gil && wanted == encoded_for) return std::copy(encoded.begin(), encoded.end(), map), 0;
         const auto value = [&](const Formula& formula) { return uint64_t(evaluate(formula, run.rows)); };
         const uint64_t extents[] = {value(sizes[0]), value(sizes[1]), value(sizes[2])};
         const uint32_t box_sizes[] = {uint32_t(value(box[0])), uint32_t(value(box[1])), 1}, steps[] = {1, 1, 1};
@@ -116,7 +117,7 @@ struct TensorMap {
         const int status = gpu.encode_map(map, 0, 3, wanted.first, extents, strides.data(), box_sizes, steps, 0,
                                           swizzle, promotion, 0);
 #if !defined(Py_GIL_DISABLED)
-        if (!status) encoded_for = wanted, std::copy_n(map, encoded.size(), encoded.begin());
+        if (run.holds_gil && !status) encoded_for = wanted, std::copy_n(map, encoded.size(), encoded.begin());
 #endif
         return status;
     }
@@ -126,10 +127,10 @@ struct TensorMap {
 template <class Value>
 using Holes = std::vector<std::pair<std::size_t, Value>>;
 
-struct Launch : Step {
+struct Launch : GpuStep {
     nb::object owner;
     LoadedKernel* kernel;
-    nb::bytes block;
+    std::string block;
     Holes<Place> addresses;
     Holes<int> scalars;
     Holes<Formula> counts;
@@ -138,21 +139,23 @@ struct Launch : Step {
     std::array<unsigned, 2> threads;
     unsigned shared_bytes;
 
+    void load() const override { kernel->ensure_loaded(); }
+
     void run(const Run& run) const override {
         kernel->ensure_loaded();
+        const auto [function, status] = Launch::launch(run);
+        if (status) kernel->gpu->fail(function, status);
+    }
+
+    Outcome launch(const Run& run) const override {
         alignas(128) char parameters[most_parameter_bytes];
         std::memcpy(parameters, block.data(), block.size());
         const auto write = [&](std::size_t at, auto value) { std::memcpy(parameters + at, &value, sizeof value); };
         for (const auto& [at, place] : addresses) write(at, run.at(place));
         for (const auto& [at, number] : scalars) write(at, run.scalars[number]);
         for (const auto& [at, formula] : counts) write(at, evaluate(formula, run.rows));
-
-        const auto [function, status] = submit(*kernel->gpu, run, parameters);
-        if (status) kernel->gpu->fail(function, status);
+        return submit(*kernel->gpu, run, parameters);
     }
-
-    // The last driver function that mattered, and its status.
-    using Outcome = std::pair<const char*, int>;
 
     Outcome submit(const Gpu& gpu, const Run& run, char* parameters) const {
         Pointer current;
@@ -177,9 +180,9 @@ struct Launch : Step {
                                           gpu.attribute.has_value()};
         void* arguments[] = {parameters};
         // A launch blocks while the driver's queue is full, and what it waits for may need the GIL.
-        PyThreadState* const state = PyEval_SaveThread();
+        PyThreadState* const state = run.holds_gil ? PyEval_SaveThread() : nullptr;
         const int status = gpu.launch(&configuration, kernel->function, arguments, nullptr);
-        take_gil(state);
+        if (state) take_gil(state);
         return {"cuLaunchKernelEx", status};
     }
 };
@@ -217,7 +220,7 @@ void bind_launches(nb::module_& module) {
     nb::class_<TensorMap>(module, "TensorMap")
         .def(nb::init<Place, std::array<Formula, 3>, std::array<uint64_t, 2>, std::array<Formula, 2>, int, int>(),
              nb::kw_only(), "place"_a, "sizes"_a, "strides"_a, "box"_a, "swizzle"_a, "promotion"_a);
-    nb::class_<Launch, Step>(module, "Launch")
+    nb::class_<Launch, GpuStep>(module, "Launch")
         .def(
             "__init__",
             [](Launch* self, nb::object kernel, nb::bytes block, Holes<Place> addresses, Holes<int> scalars,
@@ -225,7 +228,7 @@ void bind_launches(nb::module_& module) {
                unsigned shared_bytes) {
                 LoadedKernel* const loaded = nb::cast<LoadedKernel*>(kernel);
                 new (self) Launch;
-                self->owner = kernel, self->kernel = loaded, self->block = block;
+                self->owner = kernel, self->kernel = loaded, self->block.assign(block.c_str(), block.size());
                 self->addresses = std::move(addresses), self->scalars = std::move(scalars);
                 self->counts = std::move(counts), self->maps = std::move(maps), self->blocks = std::move(blocks);
                 self->threads = threads, self->shared_bytes = shared_bytes;

@@ -21,6 +21,7 @@ struct PythonStep : Step {
 
 void bind_steps(nb::module_& module) {
     nb::class_<Step>(module, "Step");
+    nb::class_<GpuStep, Step>(module, "GpuStep");
     nb::class_<PythonStep, Step>(module, "PythonStep").def(nb::init<nb::callable>());
     nb::class_<Runner>(module, "Runner")
         .def(nb::init<nb::list>())
@@ -37,6 +38,7 @@ NB_MODULE(_native, module) {
     anygemm::bind_launches(module);
     anygemm::bind_views(module);
     anygemm::bind_calls(module);
+    anygemm::bind_xla(module);
     anygemm::bind_cpu(module);
     anygemm::bind_residues(module);
 }

@@ -26,6 +26,7 @@ struct Run {
     Scalar scalars[2];
     Pointer stream;
     std::int64_t rows;
+    bool holds_gil = true;
 
     Pointer at(Place place) const { return (place.first < 0 ? 0 : pointers[place.first]) + place.second; }
 };
@@ -34,6 +35,15 @@ struct Run {
 struct Step {
     virtual ~Step() = default;
     virtual void run(const Run& run) const = 0;
+};
+
+// The last driver function that mattered, and its status.
+using Outcome = std::pair<const char*, int>;
+
+// A step that, once loaded, can also be launched by a thread that Python does not know.
+struct GpuStep : Step {
+    virtual void load() const = 0;
+    virtual Outcome launch(const Run& run) const = 0;
 };
 
 // Steps, in order.
@@ -57,6 +67,7 @@ void bind_launches(nb::module_& module);
 void bind_views(nb::module_& module);
 void bind_residues(nb::module_& module);
 void bind_calls(nb::module_& module);
+void bind_xla(nb::module_& module);
 void bind_search(nb::module_& module);
 void bind_cpu(nb::module_& module);
 

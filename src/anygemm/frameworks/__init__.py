@@ -1,0 +1,1 @@
+"""The public calls under autograd, `torch.compile` and JAX's transforms. `runtime/following.py` loads what it needs."""

@@ -1,0 +1,67 @@
+"""How a public call passes to a framework that follows it, to differentiate, trace or compile it.
+
+Dynamo traces this file, and may do so before anything has loaded `frameworks/`.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from anygemm.arrays.libraries.base import NeedsFramework
+from anygemm.forks import import_module
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+_modules = sys.modules
+
+
+def is_compiling() -> bool:
+    """Whether `torch.compile` is reading this code, not running it."""
+    return "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling()
+
+
+def follow(framework: str, name: str, arguments: dict[str, Any]) -> Any:
+    """The public function `name`, as "torch" or "jax" runs it."""
+    return import_module(f"anygemm.frameworks.{framework}_calls").FRAMEWORK.call(name, arguments)
+
+
+def compile_call(name: str, arguments: dict[str, Any]) -> Any:
+    """The same as an operator in Dynamo's graph; None if no argument is PyTorch's."""
+    _load_operators()
+    return _modules["anygemm"].frameworks.torch_dynamo.call(name, arguments)
+
+
+def _load_operators() -> None:
+    import_module("anygemm.frameworks.torch_dynamo")
+
+
+# The mark of `torch.compiler.assume_constant_result`, which has Dynamo run a function that it could not trace.
+vars(_load_operators)["_dynamo_marked_constant"] = True
+
+
+def followed(name: str) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result]]:
+    """Let frameworks follow a function, which `frameworks/operations.py` knows by this name."""
+
+    def decorate(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+        positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+
+        @functools.wraps(function)
+        def call(*values: Any, **options: Any) -> Any:
+            if is_compiling() and len(values) <= len(positional):
+                result = compile_call(name, dict(zip(positional, values, strict=False)) | options)
+                if result is not None:
+                    return result
+            try:
+                return function(*values, **options)
+            except NeedsFramework as need:
+                framework = need.framework
+            return follow(framework, name, dict(zip(positional, values, strict=False)) | options)
+
+        call.__module__ = "anygemm"  # Where a pickle finds it.
+        return call
+
+    return decorate
