@@ -141,7 +141,7 @@ def test_empty_products_have_zero_gradients(framework):
         (lambda x: ag.topk(x, x, 1, metric="dot")[0], "queries needs a gradient, which topk does not give"),
         (lambda x: ag.fake_quantize(x, "int8", scale=x[0, 0]), "scale needs a gradient"),
         (lambda x: ag.dequantize(ag.view(x > 0, "uint8", scale=x[0, 0])), "a scale of tensor needs a gradient"),
-        (lambda x: ag.matmul(x, x, out=x * 0), "out.* gradient"),
+        (lambda x: ag.matmul(x, x, out=x * 0), "out= does not give|out is given, but JAX arrays"),
         (lambda x: ag.prepare(x), "needs a gradient, which this call would drop|tracer, which this call cannot"),
     ],
 )

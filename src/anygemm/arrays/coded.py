@@ -47,7 +47,7 @@ class Coded:
     def shape(self) -> tuple[int, ...]:
         """The shape, in elements."""
         shape = self._reading.shape
-        return (*shape[:-2], shape[-1], shape[-2]) if self._transposed else shape
+        return (*shape[:-2], shape[-1], shape[-2]) if self._transposed and shape else shape
 
     @property
     def ndim(self) -> int:

@@ -96,7 +96,7 @@ class TorchFramework(Framework):
         if torch.is_grad_enabled():
             for key, value in (arguments | {"out": out}).items():
                 if any(getattr(array, "requires_grad", False) for array in flatten({key: value}).arrays):
-                    raise Unsupported(f"{key} needs a gradient, which a call with out= does not give; leave out= out")
+                    raise Unsupported(f"{key} needs a gradient, which a call with out= does not give; use its result instead")
         if not self.is_array(out):
             raise Unsupported(f"out is a {type(out).__name__}, but a traced call writes only to a plain torch tensor")
         if Format(arguments.get("out_format") or out.dtype) is not Format(out.dtype):

@@ -33,9 +33,6 @@ class Prepared(Matrices):
         """The memory that it holds, scales and padding included."""
         return sum(describe(array, "tensor").storage.extent[1] for array in (self._array, *self._parts.values()))
 
-    def __repr__(self) -> str:
-        return f"Prepared({self.format}, shape={self.shape}{self._details(describe(self, 'tensor'))})"
-
 
 def prepare(tensor: Any) -> Prepared:
     """Copy a weight `[..., N, K]`, a Tensor or a plain array, into the kernels' own layout.

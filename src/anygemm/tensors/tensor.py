@@ -9,9 +9,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from anygemm.arrays.buffer import Buffer, device_name
 from anygemm.arrays.coded import Coded, adopt_operand, describe
-from anygemm.arrays.libraries.registry import library_of
+from anygemm.arrays.libraries.registry import library_of, meet_jax
 from anygemm.contract.scaling import PARTS
-from anygemm.errors import InvalidProblem
+from anygemm.errors import Error, InvalidProblem
 from anygemm.formats.table import Format
 from anygemm.product.call import PRODUCTS, Options, multiply
 from anygemm.runtime.following import followed
@@ -46,6 +46,12 @@ class Matrices(Coded):
     def __rmatmul__(self, other: Any) -> Any:
         return _matmul(other, self)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """`torch.compile` reaches `tensor @ self` only through this."""
+        is_product = getattr(function, "__name__", None) in ("matmul", "__matmul__") and not kwargs
+        return _matmul(*args) if is_product else NotImplemented
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise InvalidProblem("copy is False, but a Tensor's values must be decoded; use .data for its bits")
@@ -55,6 +61,7 @@ class Matrices(Coded):
         return np.asarray(adopt_operand(self, "tensor").values(destination, to_host), dtype)
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        meet_jax()
         slots = state[1]
         if "_tensor" in slots:  # A prepared weight of format version 1 held a Tensor.
             slots = {name: getattr(slots["_tensor"], name) for name in Coded.__slots__}
@@ -64,6 +71,13 @@ class Matrices(Coded):
             slots["_reading"] = slots["_reading"]._replace(block=block, group_axis=group_axis)
         for name, value in slots.items():
             setattr(self, name, value)
+
+    def __repr__(self) -> str:
+        try:
+            details = self._details(describe(self, "tensor"))
+        except Error:  # As a pytree, it may hold tracers, or leaves that are no arrays.
+            details = "".join(f", {name}={each!r}" for name, each in {"data": self._array, **self._parts}.items())
+        return f"{type(self).__name__}({self.format}, shape={self.shape}{details})"
 
     def _details(self, buffer: Buffer) -> str:
         """The end of its `repr`."""
@@ -147,12 +161,11 @@ class Tensor(Matrices):
         """One entry of the first axis, or a slice of it."""
         return Tensor(*take_first_axis(self, rows))
 
-    def __repr__(self) -> str:
-        buffer = describe(self, "tensor")
+    def _details(self, buffer: Buffer) -> str:
         storage = buffer.storage
         packing = "" if storage.packed_axis is None else f", packed along axis {storage.packed_axis}"
         order = ", highest bit first" if storage.bitorder == "big" else ""
-        return f"Tensor({self.format}, shape={self.shape}{packing}{order}{self._details(buffer)})"
+        return f"{packing}{order}{super()._details(buffer)}"
 
 
 @followed("matmul")
