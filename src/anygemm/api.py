@@ -98,8 +98,8 @@ def grouped_matmul(
 
 def _product(arguments: tuple[Any, ...], alpha: Any, beta: Any, options: tuple[Any, ...]) -> Any:
     """`followed`, written out: the products take many keywords, and passing those on would cost host time."""
-    if is_compiling() and (result := compile_call(*_by_name(arguments, alpha, beta, options))) is not None:
-        return result
+    if is_compiling():
+        return compile_call(*_by_name(arguments, alpha, beta, options))
     try:
         result = _repeat(options, arguments, alpha, beta)
         return multiply(arguments, alpha, beta, Options(*options), Tensor) if result is None else result

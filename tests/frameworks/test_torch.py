@@ -36,7 +36,6 @@ def test_one_graph_gives_what_eager_calls_give_for_any_number_of_rows(normal):
     def calls(x, narrow, prepared, stack, offsets):
         return (
             ag.matmul(x, prepared.T, alpha=0.5, activation="gelu", out_format=torch.bfloat16, preference=INVARIANT),
-            x @ narrow.T,
             ag.matmul(ag.quantize(x, "nvfp4"), narrow.T),
             ag.matmul(x, narrow.T, out_format="int4"),
             ag.grouped_matmul(x, stack.mT, offsets),

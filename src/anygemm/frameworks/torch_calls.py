@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -166,8 +167,16 @@ def _run(statement: Statement, arrays: Sequence[Any], sizes: Sequence[int]) -> A
 
 
 def _run_operator(text: str, arrays: Sequence[Any], sizes: Sequence[int]) -> Any:
-    with torch.no_grad():
-        return flatten_result(_run(read_statement(text), arrays, sizes)).arrays
+    return flatten_result(_run(read_statement(text), arrays, sizes)).arrays
+
+
+def _under_autograd(operator: Any, text: str, arrays: Sequence[Any], sizes: Sequence[Any]) -> Any:
+    """A graph from `torch.export` holds the bare operator, and may be trained."""
+    if torch.is_grad_enabled() and any(array.requires_grad for array in arrays):
+        statement = read_statement(text)
+        return flatten_result(FRAMEWORK.apply(statement, Flat(statement.forms, arrays, sizes))).arrays
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(text, arrays, sizes)
 
 
 def _fake_operator(text: str, arrays: Sequence[Any], sizes: Sequence[Any]) -> list[Any]:
@@ -179,6 +188,7 @@ def _fake_operator(text: str, arrays: Sequence[Any], sizes: Sequence[Any]) -> li
 for _name, _tags in (("run", ()), ("run_uncaptured", (torch.Tag.cudagraph_unsafe,))):
     OPERATORS.define(f"{_name}(str text, Tensor[] arrays, SymInt[] sizes) -> Tensor[]", tags=_tags)
     OPERATORS.impl(_name, _run_operator, "CompositeExplicitAutograd")
+    OPERATORS.impl(_name, functools.partial(_under_autograd, getattr(torch.ops.anygemm, _name).default), "Autograd")
     torch.library.register_fake(f"anygemm::{_name}", _fake_operator, lib=OPERATORS)
 
 

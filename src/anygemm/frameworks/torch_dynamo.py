@@ -20,9 +20,10 @@ from anygemm.contract.planes import PlaneFlowPartition
 from anygemm.contract.preference import Preference
 from anygemm.errors import Error
 from anygemm.frameworks.flat import Flat, Forms, as_result, flatten, flatten_result
-from anygemm.frameworks.operations import arguments_of
+from anygemm.frameworks.operations import OPERATIONS, arguments_of
 from anygemm.frameworks.text import read_statement, record_of, write_statement
 from anygemm.frameworks.torch_calls import FRAMEWORK, OPERATORS
+from anygemm.tensors import view
 
 _SEEDS = 2**63 - 1
 
@@ -31,11 +32,11 @@ _traced: dict[str, Forms | Error] = {}
 
 
 def call(name: str, arguments: dict[str, Any]) -> Any:
-    """The public function `name`, or None if no argument is PyTorch's."""
+    """The public function `name`."""
     given = {key: value for key, value in arguments.items() if value is not None}
     values = {key: value for key, value in given.items() if isinstance(value, Coded | torch.Tensor | np.ndarray)}
     if not any(isinstance(array, torch.Tensor) for array in flatten(values).arrays):
-        return None
+        return _outside_graph(name, given)
     if given.get("rounding") == "stochastic" and "seed" not in values:
         # As a tensor, a new seed needs no new graph.
         if "seed" not in given:
@@ -51,6 +52,12 @@ def call(name: str, arguments: dict[str, Any]) -> Any:
         return values["out"]
     *made, measure = outputs
     return as_result(Flat(result_forms, made, measure.shape[1:]).values())
+
+
+@torch.compiler.disable
+def _outside_graph(name: str, arguments: dict[str, Any]) -> Any:
+    """No argument is PyTorch's, so the result will not be either."""
+    return OPERATIONS[name].run(**arguments) if name in OPERATIONS else view(**arguments)
 
 
 def _fixed(value: Any) -> Any:

@@ -30,7 +30,7 @@ def follow(framework: str, name: str, arguments: dict[str, Any]) -> Any:
 
 
 def compile_call(name: str, arguments: dict[str, Any]) -> Any:
-    """The same as an operator in Dynamo's graph; None if no argument is PyTorch's."""
+    """The same as an operator in Dynamo's graph."""
     _load_operators()
     return _modules["anygemm"].frameworks.torch_dynamo.call(name, arguments)
 
@@ -52,9 +52,7 @@ def followed(name: str) -> Callable[[Callable[_Parameters, _Result]], Callable[_
         @functools.wraps(function)
         def call(*values: Any, **options: Any) -> Any:
             if is_compiling() and len(values) <= len(positional):
-                result = compile_call(name, dict(zip(positional, values, strict=False)) | options)
-                if result is not None:
-                    return result
+                return compile_call(name, dict(zip(positional, values, strict=False)) | options)
             try:
                 return function(*values, **options)
             except NeedsFramework as need:

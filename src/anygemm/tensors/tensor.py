@@ -46,12 +46,6 @@ class Matrices(Coded):
     def __rmatmul__(self, other: Any) -> Any:
         return _matmul(other, self)
 
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """`torch.compile` reaches `tensor @ self` only through this."""
-        is_product = getattr(function, "__name__", None) in ("matmul", "__matmul__") and not kwargs
-        return _matmul(*args) if is_product else NotImplemented
-
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise InvalidProblem("copy is False, but a Tensor's values must be decoded; use .data for its bits")
