@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from anygemm import cuda
@@ -43,7 +43,7 @@ def quantize_ways(x: Any, scheme: Scheme, by_rows: bool, by_columns: bool, seed:
     return arrays
 
 
-def tensor_from(arrays: list[Any], scheme: Scheme, shape: tuple[int, ...]) -> Tensor:
+def tensor_from(arrays: Sequence[Any], scheme: Scheme, shape: tuple[int, ...]) -> Tensor:
     """The Tensor of one way's arrays."""
     reading, names = _reading_of(scheme, shape)
     return Tensor(arrays[0], reading, parts=dict(zip(names, arrays[1:], strict=True)))

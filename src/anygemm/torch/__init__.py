@@ -12,8 +12,11 @@ from anygemm.torch.linear import Linear
 from anygemm.torch.loading import from_pretrained, load_
 from anygemm.torch.pretrained import with_transformers
 from anygemm.torch.quantizing import dequantize_, quantize_
+from anygemm.torch.trainable import TrainableLinear
+from anygemm.torch.training import freeze_, quantize_training_
 
 __all__ = ["Config", "Linear", "dequantize_", "export", "from_pretrained", "load_", "quantize_"]
+__all__ += ["TrainableLinear", "freeze_", "quantize_training_"]
 
 if TYPE_CHECKING:
     from anygemm.torch.hub.config import Config

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from anygemm.torch.experts import kind_of
 from anygemm.torch.holder import Holder
 from anygemm.torch.offloading import offloading_hook
+from anygemm.torch.trainable import TrainableLinear
 
 _aten = torch.ops.aten
 _PRODUCT_STEPS = {_aten.t, _aten.transpose, _aten.permute, _aten.view, _aten._unsafe_view, _aten.expand, _aten.detach}
@@ -93,7 +94,7 @@ def _obstacle(place: Place) -> str | None:
         return None if module.max_norm is None else "belongs to embeddings with a max_norm"
     if kind is nn.modules.linear.NonDynamicallyQuantizableLinear:
         return "is read by nn.MultiheadAttention, which never calls its layer"
-    if kind is not nn.Linear and not place.is_turned and not _only_multiplies(module):
+    if kind not in (nn.Linear, TrainableLinear) and not place.is_turned and not _only_multiplies(module):
         return f"belongs to a {kind.__name__}, which does more than multiply"
     return None
 
