@@ -14,6 +14,7 @@ import sys
 import time
 
 import numpy as np
+from support.quantizing import check_both_ways, check_fake
 from support.searching import assert_best, assert_nearly_best, assert_within, bit_scores, draw_bits, draw_vectors
 from support.variants import forced, kernels_for, traits
 
@@ -153,8 +154,22 @@ def check_index():
     assert_within(index.range_search(ag.cast(queries, "bin"), 85), scores, 85, "hamming")
 
 
+def rounding_checks():
+    for format, block in (("e4m3", (1, -1)), ("int8", (128, 128)), ("mxfp4", None), ("nvfp4", None)):
+        yield functools.partial(unpooled, check_fake, (131, 523), "bfloat16", "row", format, 2, "cuda", block=block)
+        yield functools.partial(unpooled, check_both_ways, (131, 264), "bfloat16", format, block, not block, 2, "cuda")
+
+
+def unpooled(check, *arguments, **options):
+    """These take arrays on the GPU. Without CuPy's pool, each is an allocation of its own."""
+    import cupy
+
+    with cupy.cuda.using_allocator(None):
+        check(*arguments, **options)
+
+
 def run_share(index, shares):
-    checks = [*product_checks(), *wide_checks(), *search_checks()][index::shares]
+    checks = [*product_checks(), *wide_checks(), *search_checks(), *rounding_checks()][index::shares]
     for check in checks:
         check()
     print(len(checks))

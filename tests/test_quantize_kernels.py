@@ -8,6 +8,7 @@ import pytest
 from support.buffers import LAYOUTS, Guarded
 from support.devices import cuda_torch
 from support.kernels import compile_cleanly
+from support.quantizing import assert_same_bits, hostile
 
 import anygemm as ag
 from anygemm.cuda import quantization
@@ -42,32 +43,6 @@ def test_activations_take_one_launch_and_one_kernel_for_any_rows(source, columns
     for scheme in (ROWS, GROUPS, TILES, RECIPES["mxfp4"], RECIPES["mxfp6"], RECIPES["mxfp8"]):
         launches = [launches_for(scheme, (rows, columns), source) for rows in (2, 17, 4096)]
         assert len({launch.source for (launch,) in launches}) == 1
-
-
-def hostile(shape, format, seed):
-    """Values of `format`, in rows of every size from subnormal to huge, with ties, zeros of both signs and NaN."""
-    rng = np.random.default_rng(seed)
-    x = np.where(rng.random((*shape[:-1], 1)) < 0.3, rng.integers(-254, 255, shape) / 2, rng.normal(size=shape))
-    x *= np.where(rng.random((*shape[:-1], 1)) < 0.4 * (seed % 2), 2.0 ** rng.integers(-150, 121, (*shape[:-1], 1)), 1)
-    x[rng.random(shape) < 0.02] *= 0
-    x[..., 1::7, : shape[-1] // 2] *= 0
-    if seed % 3 == 0:
-        x.flat[rng.integers(0, x.size, 3)] = np.nan, np.inf, -np.inf
-    return np.asarray(ag.cast(x, format))
-
-
-def bytes_of(part):
-    array = part.data if isinstance(part, ag.Tensor) else part
-    if hasattr(array, "cpu"):
-        array = array.contiguous().reshape(-1).view(cuda_torch().uint8).cpu()
-    return np.frombuffer(np.asarray(array.get() if hasattr(array, "get") else array).tobytes(), np.uint8)
-
-
-def assert_same_bits(got, expected):
-    assert (got.format, got.shape, got.block) == (expected.format, expected.shape, expected.block)
-    for name in ("global_scale", "scale", "zero", "data"):
-        if getattr(expected, name) is not None:
-            np.testing.assert_array_equal(bytes_of(getattr(got, name)), bytes_of(getattr(expected, name)), name)
 
 
 def compare(shape, source, layout, format, seed, **options):

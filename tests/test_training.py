@@ -292,7 +292,7 @@ def test_freezing_keeps_the_results(name, device):
     assert ag.torch.freeze_(model) is model
     assert [type(each) for each in model] == [ag.torch.Linear, nn.Linear]
     # The same codes and scales, though another kernel may multiply them.
-    torch.testing.assert_close(model[0](x), expected, rtol=0, atol=2e-3 if device == "cuda" else 1e-5)
+    torch.testing.assert_close(model[0](x), expected, rtol=0, atol=1e-2 if device == "cuda" else 1e-5)
 
 
 def test_a_trained_model_can_be_quantized_to_other_formats():

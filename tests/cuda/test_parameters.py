@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from support.kernels import dense_operands, launches_of, parameter_bytes, program_for
+from support.quantizing import both_ways_launches
 
 import anygemm as ag
 from anygemm import cuda
@@ -49,6 +50,7 @@ def every_kind_of_launch():
             **outputs_of(RECIPES["mxfp4"], (*batch, 8, 64)),
         }
         yield from cuda.quantize(RECIPES["mxfp4"], arrays, 16, "sm_90a").steps
+    yield from both_ways_launches(RECIPES["mxfp4"], "sm_90a")
     for pipeline in ("wgmma", "mma_sync"):
         product = ag.GemmDescriptor(8, 5000, 256, "bin", "bin", b_layout="column")
         descriptor = SearchDescriptor(product=product, metric=HAMMING, k=5)

@@ -23,6 +23,7 @@ from anygemm.bench.cases import (
 from anygemm.bench.cpu_cases import CPU_JOBS
 from anygemm.bench.search_cases import CPU_SEARCHES, GPU_SEARCHES
 from anygemm.bench.suites import SUITES
+from anygemm.bench.training_cases import TRAINING_CASES
 from anygemm.contract.preference import Preference
 from anygemm.errors import InvalidProblem
 from anygemm.formats.table import Format
@@ -156,6 +157,7 @@ CASES: dict[Device, tuple[Case, ...]] = {
         SearchCase(Format.bin, 4096, 10 * 2**20, 1024),  # Shows that the scratch memory stays the same.
         SearchCase(Format.bin, 1, 2**24, 1024, 0.75, peer="copy"),
         *GPU_SEARCHES,
+        *TRAINING_CASES,
         ElementCase(Format.int32, *_VECTOR, 0.85, operation="bitwise_xor", result=Format.int32),
         ElementCase(Format.bool, *_VECTOR, 0.85, operation="logical_and", result=Format.bool),
         ElementCase(Format.float32, *_VECTOR, 0.85, operation="less", result=Format.bool),

@@ -20,6 +20,8 @@ from anygemm.bench.scaled_operands import QuantizeWork, ScaledOperands
 from anygemm.bench.search_cases import VectorSearchCase
 from anygemm.bench.search_operands import SearchWork
 from anygemm.bench.torch_operands import TorchOperands, Work
+from anygemm.bench.training_cases import FakeQuantizeCase, TrainingCase
+from anygemm.bench.training_operands import FakeQuantizeWork, TrainingWork
 from anygemm.bench.vector_search import VectorSearchWork
 
 
@@ -43,4 +45,8 @@ def work_of(case: Case, device: str) -> Work:
         return ElementWork(case, device)
     if isinstance(case, LayerCase):
         return LayerWork(case, device)
+    if isinstance(case, TrainingCase):
+        return TrainingWork(case, device)
+    if isinstance(case, FakeQuantizeCase):
+        return FakeQuantizeWork(case, device)
     return TorchOperands(case, device)
