@@ -16,16 +16,17 @@ constexpr int TURNS = TILE * TILE / (THREADS * RUNS * WIDTH);
 INLINE char* in_tile(u32 row, u32 column) { return shared + row * PITCH + (row / WIDTH * SKEW + column) * ELEMENT_BYTES; }
 
 // What lies beyond the matrix becomes zeros.
-INLINE void start_copying(const Parameters& parameters, i64 top, i64 left) {
+INLINE void start_copying(const Parameters& parameters, u32 top, u32 left) {
   constexpr int CHUNKS = TILE / CHUNK, STEP = THREADS / CHUNKS;
   const Matrix& source = parameters.source;
-  const int first_row = threadIdx.x / CHUNKS, column = threadIdx.x % CHUNKS * CHUNK;
-  const int rows = smaller<i64>(parameters.rows - top, TILE);
-  const int bytes = clamp<i64>(parameters.columns - left - column, 0, CHUNK) * ELEMENT_BYTES;
-  const char* corner = source.data + top * source.row_stride + (left + (bytes ? column : 0)) * ELEMENT_BYTES;
-  UNROLL for (int i = 0; i < TILE / STEP; ++i) {
-    const int row = first_row + i * STEP;
-    copy_async<16>(shared_address(in_tile(row, column)), corner + smaller(row, rows - 1) * source.row_stride, row < rows ? bytes : 0);
+  const int first_row = threadIdx.x / CHUNKS % STEP, column = threadIdx.x % CHUNKS * CHUNK;
+  const int rows = int(parameters.rows) - int(top) - first_row;
+  const int bytes = clamp(int(parameters.columns) - int(left) - column, 0, CHUNK) * ELEMENT_BYTES;
+  const char* at = source.data + i64(top + first_row) * source.row_stride + i64(left + column) * ELEMENT_BYTES;
+  UNROLL for (int i = 0; i < TILE; i += STEP, at += STEP * source.row_stride) {
+    const u32 place = shared_address(in_tile(first_row + i, column));
+    if constexpr (WHOLE_RUNS) copy_async_or_zeros(place, at, i >= rows || bytes == 0);
+    else copy_async<16>(place, at, i < rows ? bytes : 0);
   }
   commit_copies();
 }
@@ -104,6 +105,7 @@ INLINE void take_tile(const BothWays& both) {
   const u32 tile = !SURVEY && (HAS_GLOBAL_SCALE || !ONE_PIECE) ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const u32 top = tile / u32(both.tiles_across) * TILE, left = tile % u32(both.tiles_across) * TILE;
   await_earlier_kernels();
+  const Surveyed by_rows(plain, top, left), by_columns(turned, left, top);
   start_copying(plain, top, left);
 
   float global_scale = 1;
@@ -111,7 +113,6 @@ INLINE void take_tile(const BothWays& both) {
     global_scale = global_scale_for(merged_partials<THREADS, 1>(plain.partials, plain.partial_count, 1));
     if (tile == 0 && threadIdx.x == 0) *plain.global_scale = *turned.global_scale = global_scale;
   }
-  const Surveyed by_rows(plain, top, left), by_columns(turned, left, top);
   await_copies<0>();
   __syncthreads();
   take_way<false>(plain, top, left, by_rows, global_scale);
