@@ -371,7 +371,29 @@ def test_forward_mode_raises(is_frozen):
         layer(torch.autograd.forward_ad.make_dual(x, x))
 
 
-def test_second_derivatives_raise():
-    x = torch.randn(3, 40, requires_grad=True)
+@pytest.mark.parametrize("backend", [None, "eager"])
+def test_second_derivatives_raise(backend):
+    torch.compiler.reset()
+    x, model = torch.randn(3, 40, requires_grad=True), network()
+    run = torch.compile(model, fullgraph=True, backend=backend) if backend else model
     with pytest.raises(ag.Unsupported, match="no second derivative"):
-        torch.autograd.grad(network()(x).sum(), x, create_graph=True)
+        torch.autograd.grad(run(x).sum(), x, create_graph=True)
+
+
+def test_transforms_raise():
+    with pytest.raises(ag.Unsupported, match=r"torch\.func"):
+        torch.vmap(network())(torch.randn(3, 40))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_model_has_every_gradient():
+    model, (x, gradient) = network(), batch("cpu")
+    assert_equal(results_of(torch.jit.trace(model, 2 * x), x, gradient), results_of(model, x, gradient))
+
+
+def test_an_exported_model_refuses_a_gradient_that_it_was_not_recorded_with():
+    model, (x, gradient) = network(), batch("cpu")
+    recorded = torch.export.export(model, (2 * x,)).module()
+    assert_equal(*(torch.autograd.grad(each(x), [*each.parameters()], gradient) for each in (recorded, model)))
+    with pytest.raises(ag.Unsupported, match="exported without this gradient"):
+        results_of(recorded, x, gradient)

@@ -1,72 +1,72 @@
-"""The formats of a trainable layer as a line of text, which is all that pickles and graphs can hold."""
+"""The formats of a trainable layer as lines of text, which pickles and graphs can hold."""
 
 from __future__ import annotations
 
 import functools
-import json
-from typing import Any, NamedTuple
+from typing import Any
 
 from anygemm.errors import InvalidProblem
 from anygemm.formats.quantizing import RECIPES, Scheme
 from anygemm.tensors.quantization import read_scheme
 from anygemm.tensors.rounding import check_neighbours
 
+# The spellings of the weights, the activations and the gradients, such as "e4m3 1 -1 nearest", or None for floats.
+Recipe = tuple[str, str | None, str | None]
+
 _ANY_MATRIX = (1, 1)
 
 
-class TrainingRecipe(NamedTuple):
-    """Checked options, as JSON can hold them."""
-
-    weights: str
-    activations: str | None
-    gradients: str | None
-    block: tuple[int, int] | None
-    gradient_rounding: str
-
-
-def write_recipe(weights: Any, activations: Any, gradients: Any, block: Any, gradient_rounding: Any) -> str:
+def write_recipe(weights: Any, activations: Any, gradients: Any, block: Any, gradient_rounding: Any) -> Recipe:
     """Refuse bad options, and spell the others."""
     if not isinstance(gradient_rounding, str) or gradient_rounding not in ("nearest", "stochastic"):
         raise InvalidProblem(f"gradient_rounding is {gradient_rounding!r}; use 'nearest' or 'stochastic'")
     if gradient_rounding == "stochastic" and gradients is None:
         raise InvalidProblem("gradient_rounding is 'stochastic', but gradients is None; give them a format")
-    name, (_, sizes) = _format_name("weights", weights), read_scheme("int8", block, _ANY_MATRIX, False, False, None)
-    if name in RECIPES and sizes not in (None, (1, -1), RECIPES[name].block):
-        raise InvalidProblem(f"block is {block}, but {name} has blocks of its own; leave block out")
-    recipe = TrainingRecipe(
-        name,
-        None if activations is None else _format_name("activations", activations),
-        None if gradients is None else _format_name("gradients", gradients),
-        None if name in RECIPES else sizes,
-        gradient_rounding,
+    sizes = read_scheme("int8", block, _ANY_MATRIX, False, False, None)[0].block
+    for_weights = _spelled("weights", weights, sizes, "nearest")
+    rows, columns = scheme_of(for_weights).block
+    if block is not None and sizes not in ((rows, columns), (1, -1)):
+        raise InvalidProblem(f"block is {block}, but {weights} has blocks of its own; leave block out")
+    lines = 1, columns if rows > 1 else -1  # The rule of frozen layers, so that freezing changes no result.
+    return (
+        for_weights,
+        None if activations is None else _spelled("activations", activations, lines, "nearest"),
+        None if gradients is None else _spelled("gradients", gradients, lines, gradient_rounding),
     )
-    if (scheme := scheme_in(text := json.dumps(recipe), "gradients")) and scheme.is_stochastic:
-        check_neighbours(scheme.format)
-    return text
 
 
-def read_recipe(text: str) -> TrainingRecipe:
-    """What `write_recipe` was given."""
-    recipe = TrainingRecipe(*json.loads(text))
-    return recipe._replace(block=recipe.block and (recipe.block[0], recipe.block[1]))
+def options_of(recipe: Recipe) -> dict[str, Any]:
+    """The arguments of `write_recipe` that give it."""
+    names = (spelling and _words(spelling)[0] for spelling in recipe)
+    options: dict[str, Any] = dict(zip(("weights", "activations", "gradients"), names, strict=True))
+    options["block"] = scheme_of(recipe[0]).block
+    return options | {"gradient_rounding": _words(recipe[2])[-1] if recipe[2] else "nearest"}
 
 
 @functools.cache
-def scheme_in(text: str, role: str) -> Scheme | None:
-    """How the "weights", "activations" or "gradients" are quantized, with K as the last axis; None if they are not."""
-    recipe = read_recipe(text)
-    format, block = getattr(recipe, role), recipe.block
-    if format is None:
-        return None
-    if role != "weights":  # The rule of frozen layers, so that freezing changes no result.
-        block = 1, block[1] if block and block[0] > 1 else -1
-    scheme, _ = read_scheme(format, None if format in RECIPES else block, _ANY_MATRIX, False, False, None)
-    return scheme._replace(is_stochastic=role == "gradients" and recipe.gradient_rounding == "stochastic")
+def scheme_of(spelling: str) -> Scheme:
+    """With K as the last axis."""
+    format, rows, columns, _ = _words(spelling)
+    scheme, _ = read_scheme(format, (int(rows), int(columns)), _ANY_MATRIX, False, False, None)
+    return scheme._replace(is_stochastic=is_stochastic(spelling))
 
 
-def _format_name(role: str, format: Any) -> str:
+def is_stochastic(spelling: str) -> bool:
+    """It reads the text alone, so `torch.compile` can follow it."""
+    return spelling.endswith(" stochastic")
+
+
+def _words(spelling: str) -> list[str]:
+    return spelling.rsplit(" ", 3)
+
+
+def _spelled(role: str, format: Any, block: tuple[int, int], rounding: str) -> str:
     try:
-        scheme, own_block = read_scheme(format, None, _ANY_MATRIX, False, False, None)
+        scheme, _ = read_scheme(format, None, _ANY_MATRIX, False, False, None)
+        if rounding == "stochastic":
+            check_neighbours(scheme.format)
     except InvalidProblem as error:
         raise InvalidProblem(f"{role} is {format!r}: {error}") from None
-    return str(format).lower() if own_block else str(scheme.format)
+    is_recipe = isinstance(format, str) and format.lower() in RECIPES
+    name, (rows, columns) = (format.lower(), scheme.block) if is_recipe else (scheme.format, block)
+    return f"{name} {rows} {columns} {rounding}"

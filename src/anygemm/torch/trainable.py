@@ -10,8 +10,8 @@ from torch import nn
 from torch.autograd import forward_ad
 
 from anygemm.errors import InvalidProblem, Unsupported
-from anygemm.torch.recipe import read_recipe, write_recipe
-from anygemm.torch.three_products import ThreeProducts, forward_pass
+from anygemm.torch.recipe import options_of, write_recipe
+from anygemm.torch.three_products import three_products
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -53,19 +53,17 @@ class TrainableLinear(nn.Linear):
         _check(x, weight, bias)
         if not x.is_meta and torch.is_autocast_enabled(x.device.type) and x.dtype is not torch.float64:
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        rows, needs = x.unsqueeze(0).flatten(0, -2), (x.requires_grad, weight.requires_grad)
-        if torch.is_grad_enabled() and (needs[0] or needs[1] or (bias is not None and bias.requires_grad)):
-            result = ThreeProducts.apply(rows, weight, bias, self._recipe, needs)
-        else:
-            result, _, _ = forward_pass(rows, weight, bias, self._recipe, (False, False))
+        result = three_products(x if x.ndim == 2 else x.unsqueeze(0).flatten(0, -2), weight, bias, self._recipe)
         return result if x.ndim == 2 else result.view(*x.shape[:-1], weight.shape[0])
 
     def extra_repr(self) -> str:
-        options = (f"{name}={value}" for name, value in read_recipe(self._recipe)._asdict().items())
+        options = (f"{name}={value}" for name, value in options_of(self._recipe).items())
         return ", ".join([super().extra_repr(), *options])
 
 
 def _check(x: Any, weight: Any, bias: Any) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise InvalidProblem(f"x is a {type(x).__name__}; use a torch.Tensor")
     if x.is_nested or x.layout is not torch.strided:
         raise InvalidProblem("x is a nested or sparse tensor; make it dense first")
     if x.dtype not in _FLOATS or not x.ndim or x.shape[-1] != weight.shape[1]:
@@ -74,6 +72,8 @@ def _check(x: Any, weight: Any, bias: Any) -> None:
         raise InvalidProblem(f"the layer's weight is {weight.dtype}; a master weight needs floats of 16 bits or more")
     if x.device != weight.device:
         raise InvalidProblem(f"x is on {x.device}, but the layer's weight is on {weight.device}; move one of them")
+    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        raise Unsupported("a trainable layer does not run under torch.func's transforms; use backward(), or skip it")
     if forward_ad._current_level >= 0:  # Tangents exist only inside `dual_level()`.
         tangents = [forward_ad.unpack_dual(each).tangent for each in (x, weight, bias) if each is not None]
         if any(each is not None for each in tangents):

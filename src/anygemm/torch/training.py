@@ -14,7 +14,7 @@ from anygemm.torch.offloading import attach_hook, detach_hook
 from anygemm.torch.options import Rounding, read_rounding
 from anygemm.torch.places import Place
 from anygemm.torch.pretrained import pretrained_in, with_transformers
-from anygemm.torch.recipe import read_recipe, write_recipe
+from anygemm.torch.recipe import Recipe, options_of, write_recipe
 from anygemm.torch.swapping import Replacement, check_model, install
 from anygemm.torch.trainable import TrainableLinear
 
@@ -60,7 +60,7 @@ def freeze_(model: Any) -> Any:
     The master weights are dropped. For other formats, or for calibration, use `quantize_`.
     """
     check_model(model)
-    groups: dict[tuple[int, str], list[Place]] = {}
+    groups: dict[tuple[int, Recipe], list[Place]] = {}
     for path, layer in model.named_modules():
         if isinstance(layer, TrainableLinear):
             if layer._parameters.get("weight") is None:
@@ -79,11 +79,12 @@ def freeze_(model: Any) -> Any:
     return model
 
 
-def _rounding_of(recipe: str, skip: Any = ()) -> Rounding:
+def _rounding_of(recipe: Recipe, skip: Any = ()) -> Rounding:
     """The options of `quantize_` that give a trainable layer's forward pass."""
-    weights, activations, _, block, _ = read_recipe(recipe)
-    plain = {"zero_point": False, "scale_format": None, "method": "absmax", "embeddings": None}
-    return read_rounding(None, weights=weights, block=block, activations=activations, skip=skip, **plain)
+    options = {name: options_of(recipe)[name] for name in ("weights", "block", "activations")}
+    return read_rounding(
+        None, **options, zero_point=False, scale_format=None, skip=skip, method="absmax", embeddings=None
+    )
 
 
 def _avoid_fused_encoders(model: Any) -> None:
