@@ -43,7 +43,7 @@ def link(notes: Notes, buffers: Sequence[StandIn], seed: StandIn | None = None) 
 
     launches = []
     for run, binding, (offsets, _) in zip(notes.runs, bindings, layouts, strict=True):
-        slots = Slots({"indices": places[seed.number]} if seed else {})
+        slots = Slots({"seed": places[seed.number]} if seed else {})
         slots |= {name: place_of(pointer) for name, pointer in run.pointers.items()}
         slots |= {name: in_workspace(offset) for name, offset in offsets.items()}
         launches += [(step.link(slots, run.call.device), *run.scalars) for step in binding.steps]
