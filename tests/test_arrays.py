@@ -111,7 +111,8 @@ def test_a_gradient_is_never_dropped_silently(torch):
                 assert ag.matmul(a, operand, out=torch.empty(3, 5)).tolist() == PRODUCT.tolist()
                 assert ag.matmul(a, operand).tolist() == PRODUCT.tolist()
         with pytest.raises(ag.Unsupported, match="b needs a gradient"):
-            ag.matmul(a, operand)
+            ag.matmul(a, operand, out=torch.empty(3, 5))
+        assert ag.matmul(a, operand).requires_grad
     with pytest.raises(ag.Unsupported, match="x needs a gradient"):
         ag.cast(weight, "int8")
 
@@ -166,9 +167,9 @@ def test_jax_needs_its_64_bit_mode_for_a_64_bit_result(jax):
         ag.matmul(a, b)
 
 
-def test_jax_tracers_and_outputs_are_refused(jax):
+def test_jax_outputs_and_tracers_that_a_call_cannot_follow_are_refused(jax):
     with pytest.raises(ag.Unsupported, match="a is a JAX tracer"):
-        jax.jit(lambda a: ag.matmul(a, B))(A)
+        jax.jit(lambda a: ag.plan(a, B))(A)
     with pytest.raises(ag.InvalidProblem, match="out is a read-only jax array"):
         ag.matmul(A, B, out=jax.numpy.zeros((3, 5)))
 

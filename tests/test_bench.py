@@ -15,6 +15,7 @@ from anygemm.bench.cases import Case, DecodeCase, FirstCallCase
 from anygemm.bench.check import Samples, WrongResult, group_ends
 from anygemm.bench.cpu import CpuBench
 from anygemm.bench.first_call import FirstCalls
+from anygemm.bench.jit_cases import JitCase
 from anygemm.bench.precompile import product_of
 from anygemm.bench.report import as_record
 from anygemm.bench.row import Row
@@ -34,9 +35,9 @@ def shrunk(case):
 
 
 def distinct_kinds(device):
-    """The suites repeat other kinds, and Triton and the first calls have tests of their own."""
+    """The suites repeat other kinds, and Triton, JAX and the first calls have tests of their own."""
     apart = [case for case in CASES[device] if case.suite or case.preference or case.gpu_peer == "Triton"]
-    table = [case for case in CASES[device] if case not in apart and not isinstance(case, FirstCallCase)]
+    table = [case for case in CASES[device] if case not in apart and not isinstance(case, FirstCallCase | JitCase)]
     return list({shrunk(case).name: shrunk(case) for case in table}.values())
 
 

@@ -6,18 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from anygemm import forks, product, tensors
 from anygemm.api import (
-    cast,
-    dequantize,
-    fake_quantize,
     get_instruction_set,
     get_num_threads,
     grouped_matmul,
     matmul,
     plan,
-    quantize,
     set_instruction_set,
     set_num_threads,
-    view,
 )
 from anygemm.contract.descriptor import Epilogue, GemmDescriptor
 from anygemm.contract.layout import Layout
@@ -29,7 +24,7 @@ from anygemm.errors import BufferTooSmall, DeviceError, Error, InvalidProblem, U
 from anygemm.formats.elem import Elem
 from anygemm.formats.table import ElementKind, Format
 from anygemm.product import GemmArgs, GemmPlan, PrecisionGuarantee
-from anygemm.tensors import Tensor, prepare
+from anygemm.tensors import Tensor, cast, dequantize, fake_quantize, prepare, quantize, view
 
 if TYPE_CHECKING:
     from anygemm.files import load, save

@@ -1,10 +1,10 @@
-"""The products, the conversions as frameworks follow them, and the settings that they depend on."""
+"""The products, and the settings that they depend on."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from anygemm import cpu, tensors
+from anygemm import cpu
 from anygemm.arrays.libraries.base import NeedsFramework
 from anygemm.contract.descriptor import Activation, BitOp
 from anygemm.contract.preference import Preference
@@ -12,17 +12,11 @@ from anygemm.errors import InvalidProblem
 from anygemm.product.call import ARGUMENTS, PRODUCTS, Options, multiply, prepare_product
 from anygemm.product.plan import GemmPlan
 from anygemm.runtime.cache import CALLS
-from anygemm.runtime.following import compile_call, follow, followed, is_compiling
+from anygemm.runtime.following import compile_call, follow, is_compiling
 from anygemm.tensors.tensor import Tensor
 
 _repeat = PRODUCTS.repeat
 _NAMES = (*ARGUMENTS, "alpha", "beta", *Options._fields)
-
-cast = followed("cast")(tensors.cast)
-dequantize = followed("dequantize")(tensors.dequantize)
-fake_quantize = followed("fake_quantize")(tensors.fake_quantize)
-quantize = followed("quantize")(tensors.quantize)
-view = followed("view")(tensors.view)
 
 
 def matmul(

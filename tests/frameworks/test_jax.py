@@ -1,5 +1,7 @@
 """The public calls under JAX's transforms."""
 
+import pickle
+
 import numpy as np
 import pytest
 from support.frameworks import DEVICES, Jax
@@ -54,12 +56,15 @@ def test_jit_gives_what_the_same_calls_give_outside(normal):
 def test_tensors_and_prepared_weights_are_pytrees(normal):
     x, w = normal(3, 40), ag.quantize(normal(8, 40), "int3", block=(1, 16))
     for weight in (w, ag.prepare(w), ag.quantize(np.asarray(w), "nvfp4")):
-        assert_same(jax.jit(lambda x, weight: ag.matmul(x, weight))(x, weight.T), ag.matmul(x, jax.device_put(weight).T))
+        assert_same(
+            jax.jit(lambda x, weight: ag.matmul(x, weight))(x, weight.T), ag.matmul(x, jax.device_put(weight).T)
+        )
         back = jax.jit(lambda weight: weight)(weight)
         assert (type(back), back.shape, back.format) == (type(weight), (8, 40), weight.format)
         assert jax.eval_shape(lambda weight: weight.T, weight).shape == (40, 8)
         assert jax.tree.structure(jax.tree.map(lambda _: 0, weight)) == jax.tree.structure(weight)
         assert str(weight.format) in repr(jax.tree.map(jnp.shape, weight))
+    assert b"jax_trees" not in pickle.dumps(w)
     assert [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(w)] == [".data", ".scale"]
 
 
@@ -120,6 +125,12 @@ def test_forward_mode_second_derivatives_and_gradients_for_each_example(normal):
     assert_same(run(lambda x, w, bias: ag.matmul(x, w, bias=bias, activation="silu"), *arguments), expected)
 
 
+def test_only_a_linear_call_has_a_transpose():
+    x = np.eye(2, dtype=np.float32)
+    with pytest.raises(ag.Unsupported, match="not linear in a, so it has no transpose"):
+        jax.linear_transpose(lambda a: ag.matmul(a, x, activation="relu"), x)(x)
+
+
 def test_grad_needs_no_jit(normal):
     x, w = normal(2, 3), normal(3, 4)
     assert_same(jax.grad(lambda w: ag.matmul(x, w).sum())(w), np.asarray(x).T @ np.ones((2, 4), np.float32))
@@ -139,11 +150,11 @@ def test_a_seed_may_be_a_traced_number_or_a_key(normal):
 
 
 def test_a_transpose_is_read_where_it_lies(normal):
-    x, w = normal(4, 64), normal(32, 64)
-    compiled = jax.jit(lambda x, w: ag.matmul(x, w.T)).lower(x, w).compile()
+    x, w = normal(4, 64), normal(32, 2, 64)
+    compiled = jax.jit(lambda x, w: ag.matmul(x, w.transpose(1, 0, 2).mT)).lower(x, w).compile()
     assert " copy(" not in compiled.as_text()
     assert " transpose(" not in compiled.as_text()
-    assert_same(compiled(x, w), np.asarray(x) @ np.asarray(w).T)
+    assert_same(compiled(x, w), np.asarray(x) @ np.asarray(w).transpose(1, 2, 0))
 
 
 @pytest.mark.parametrize(

@@ -100,6 +100,16 @@ def test_mistakes_are_typed_errors_while_compiling(normal):
             compiled(mistake)(normal(2, 3).requires_grad_())
 
 
+def test_an_exported_graph_keeps_its_gradients(normal):
+    class Layer(torch.nn.Module):
+        def forward(self, x, w):
+            return ag.matmul(x, w.T)
+
+    x, w = normal(2, 3), normal(4, 3)
+    torch.export.export(Layer(), (x, w)).module()(x, w.requires_grad_()).sum().backward()
+    torch.testing.assert_close(w.grad, x.sum(0).expand(4, 3))
+
+
 def test_second_derivatives(normal):
     def layers(a, b, bias):
         return ag.grouped_matmul(ag.matmul(a, b[0], activation="silu"), b, [1, 3], bias=bias)

@@ -15,14 +15,17 @@ from anygemm.formats.strides import broadcast, broadcasts
 from anygemm.formats.table import Format
 from anygemm.native import native
 
+FIELDS = ("_array", "_parts", "_reading", "_transposed")
+
 
 class Coded:
-    """What a `Tensor` and a prepared weight hold. The launcher reads these four slots, at every call.
+    """What a `Tensor` and a prepared weight hold. The launcher reads its `FIELDS`, at every call.
 
     `_parts` follows `PARTS`. Each is an array, or a Tensor with no parts, that broadcasts to its full shape.
     """
 
-    __slots__ = ("_array", "_parts", "_reading", "_transposed")
+    __slots__ = (*FIELDS, "_node")
+    _node: Any  # What JAX's pytree keeps of it, once that has been asked for.
     __array_ufunc__ = None  # Makes NumPy and CuPy leave `array @ tensor` to us.
 
     _is_private: ClassVar[bool] = False  # Its layout is the kernels' own.

@@ -21,6 +21,7 @@ from anygemm.bench.cases import (
     in_groups,
 )
 from anygemm.bench.cpu_cases import CPU_JOBS
+from anygemm.bench.jit_cases import JIT_CASES
 from anygemm.bench.search_cases import CPU_SEARCHES, GPU_SEARCHES
 from anygemm.bench.suites import SUITES
 from anygemm.bench.training_cases import TRAINING_CASES
@@ -158,6 +159,7 @@ CASES: dict[Device, tuple[Case, ...]] = {
         SearchCase(Format.bin, 1, 2**24, 1024, 0.75, peer="copy"),
         *GPU_SEARCHES,
         *TRAINING_CASES,
+        *JIT_CASES,
         ElementCase(Format.int32, *_VECTOR, 0.85, operation="bitwise_xor", result=Format.int32),
         ElementCase(Format.bool, *_VECTOR, 0.85, operation="logical_and", result=Format.bool),
         ElementCase(Format.float32, *_VECTOR, 0.85, operation="less", result=Format.bool),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from importlib import util
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from anygemm import cuda
 from anygemm.bench.cases import Case, FirstCallCase, StallCase
 from anygemm.bench.first_call import FirstCalls
+from anygemm.bench.jit_cases import JitCase
 from anygemm.bench.row import Row, summarize
 from anygemm.bench.search_operands import SearchWork
 from anygemm.bench.stalls import time_stall
@@ -23,6 +25,7 @@ _BURST_SECONDS = 0.01
 _SUITE_BURST_SECONDS = 0.005  # There are over a hundred such cases.
 _HOST_BURST_SECONDS = 0.003  # Too few launches to fill the driver's queue, where the host would wait.
 _GRAPH_SECONDS = 0.002  # Long enough to hide the gap between two replays.
+_JAX_PLUGINS = ("jax_cuda12_plugin", "jax_cuda13_plugin")
 _COPY_BYTES = 1 << 29
 # TOP/s of an H100 SXM's fastest instruction that holds each format, measured with resident operands.
 # float32's is derived: 132 multiprocessors, 128 fused multiply-adds a cycle, 1.98 GHz.
@@ -87,6 +90,9 @@ class GpuBench:
             row.peer = f"budget of {case.budget_seconds:g} s"
             row.timing = time_stall(case, "cuda") if isinstance(case, StallCase) else self._first_calls.timing(case)
             return
+        if isinstance(case, JitCase):
+            self._measure_in_jax(row, case)
+            return
         with torch.cuda.stream(self._stream):
             work = work_of(case, "cuda")
             if sku := work.sku():
@@ -106,6 +112,15 @@ class GpuBench:
         if case.format in self._rates and case.operations and not case.host_time:
             compute_seconds = case.operations / (self._rates[case.format] * 1e12)
             row.limit_seconds = max(compute_seconds, case.traffic_bytes(case.gpu_result) / self._bandwidth)
+
+    def _measure_in_jax(self, row: Row, case: JitCase) -> None:
+        if not (util.find_spec("jax") and any(map(util.find_spec, _JAX_PLUGINS))):
+            row.peer_faults.append("JAX for CUDA is not installed")
+            return
+        from anygemm.bench.jit import measure_jit
+
+        torch.cuda.empty_cache()
+        measure_jit(row, case, "cuda")
 
     def _timer(self, case: Case, contender: Contender) -> Timer:
         inputs = contender.inputs

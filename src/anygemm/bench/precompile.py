@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from anygemm.arrays.buffer import HOST, Buffer
 from anygemm.arrays.libraries.driver import DRIVER
 from anygemm.bench.cases import Case, DecodeCase, ElementCase, FirstCallCase, StallCase
+from anygemm.bench.jit_cases import JitCase
 from anygemm.bench.search_cases import VectorSearchCase
 from anygemm.contract.program import Slots
 from anygemm.cuda.runtime import background
@@ -32,6 +33,8 @@ def _compile_triton(device: int) -> None:
 
 
 def _compile(case: Case, device: int) -> None:
+    if isinstance(case, JitCase):  # JAX may be missing.
+        return
     if type(case) is Case:
         for step in product_of(case, f"cuda:{device}").call.bind().steps:
             step.link(Slots(), device)  # This starts its compilation.

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from anygemm import tensors
 from anygemm.arrays.coded import Coded
 from anygemm.arrays.libraries.base import Library
 from anygemm.arrays.libraries.numpy import NUMPY, numpy_dtype
@@ -21,6 +20,7 @@ from anygemm.frameworks.flat import Flat, Statement, changed, flatten
 from anygemm.frameworks.operations import ANY_GPU, ARRAY_NAMES, NUMBER_NAMES, ArrayType
 from anygemm.product.checks import adopt_offsets, check_offsets
 from anygemm.runtime.rehearsal import rehearsing
+from anygemm.tensors import views
 from anygemm.tensors.scale_arguments import narrowest_integers
 
 _SCALES = ("scale", "zero", "global_scale", "offset")
@@ -36,18 +36,16 @@ class Framework(abc.ABC):
     def call(self, name: str, arguments: dict[str, Any]) -> Any:
         """The public function `name`, in a way that the framework can follow."""
         given = {key: value for key, value in arguments.items() if value is not None}
-        offsets = given.get("offsets")
-        values, options = {}, []
-        for key, value in given.items():
-            if key in ARRAY_NAMES or (key in NUMBER_NAMES and self.is_array(value)):
-                values[key] = self._own(value, key)
-            else:
-                options.append((key, _constant(value, key)))
-        if name == "view":
-            return self._view(flatten(values), dict(options))
+        values: dict[str, Any] = {}
+        for key in filter(given.__contains__, ARRAY_NAMES):  # An operand comes first.
+            values[key] = self._own(given[key], key, next(iter(values.values()), None))
+        values |= {key: given[key] for key in NUMBER_NAMES if self.is_array(given.get(key))}
+        options = {key: _constant(value, key) for key, value in given.items() if key not in values}
         flat = flatten(values)
-        result = self.apply(Statement(name, flat.forms, tuple(options)), flat)
-        if isinstance(offsets, list | tuple | np.ndarray):  # A GPU would only clamp them.
+        if name == "view":
+            return self._view(flat, options)
+        result = self.apply(Statement(name, flat.forms, tuple(options.items())), flat)
+        if isinstance(offsets := given.get("offsets"), list | tuple | np.ndarray):  # A GPU would only clamp them.
             known = adopt_offsets(offsets)
             check_offsets(known.storage, known.pointer, values["a"].shape[0])
         return result
@@ -61,12 +59,16 @@ class Framework(abc.ABC):
         """Whether it is one of the framework's."""
 
     @abc.abstractmethod
-    def from_host(self, array: Any, name: str) -> Any:
-        """The framework's array of a NumPy array, which is the argument `name`."""
+    def from_host(self, array: Any, name: str, like: Any) -> Any:
+        """The framework's array of a NumPy array, which is the argument `name`; on the device of `like`, if any."""
 
     @abc.abstractmethod
     def type_of(self, array: Any, name: str) -> ArrayType:
         """The format of an array, and its shape in plain numbers."""
+
+    @abc.abstractmethod
+    def dtype(self, format: Format) -> Any:
+        """That of a format that has one."""
 
     @abc.abstractmethod
     def convert(self, array: Any, format: Format) -> Any:
@@ -96,7 +98,8 @@ class Framework(abc.ABC):
         """Whether its gradient is best made as a transpose."""
         return False
 
-    def _own(self, value: Any, name: str) -> Any:
+    def _own(self, value: Any, name: str, first: Any = None) -> Any:
+        """An argument in the framework's arrays. Numbers and lists of them join the first operand."""
         if self.is_array(value):
             return value
         if isinstance(value, Coded):
@@ -112,7 +115,7 @@ class Framework(abc.ABC):
         elif is_literal and name in _SCALES and array.dtype.kind in "if":
             is_whole = array.dtype.kind == "i" and name in ("zero", "offset")
             array = array.astype(numpy_dtype(narrowest_integers(array) if is_whole else Format.float32))
-        return self.from_host(array, name)
+        return self.from_host(array, name, getattr(first, "_array", first) if is_literal else None)
 
     def _view(self, flat: Flat, options: dict[str, Any]) -> Any:
         """It computes nothing, so its result is made of the arguments themselves."""
@@ -121,7 +124,7 @@ class Framework(abc.ABC):
                 stand_ins_for(self.library).new(items_of(*self.type_of(array, name)), ANY_GPU, array)
                 for name, array in zip(flat.owners(), flat.arrays, strict=True)
             ]
-            tensor = tensors.view(**flat.with_arrays(stand_ins).values(), **options)
+            tensor = views.view(**flat.with_arrays(stand_ins).values(), **options)
         return changed(tensor, lambda array: array.original)
 
 

@@ -123,6 +123,8 @@ def transposed(
     That of `a` reads `b`, that of `b` reads `a`, and any may read `offsets`. Others need only a shape and a dtype.
     """
     arguments, gradients = arguments_of(statement, flat.arrays, flat.sizes), list[Any]()
+    if _format(gradient).bits == 8:  # Frameworks have no arithmetic in these.
+        gradient = framework.convert(gradient, Format.float32)
     for name, array, is_wanted in zip(flat.owners(), flat.arrays, wanted, strict=True):
         if not is_wanted:
             gradients.append(None)
@@ -141,15 +143,15 @@ def transposed(
 
 def _for_addend(framework: Framework, name: str, arguments: Mapping[str, Any], gradient: Any) -> Any:
     shape, offsets = tuple(arguments[name].shape), arguments.get("offsets")
-    gradient = framework.convert(gradient, _epilogue_format(gradient, gradient))
     if offsets is not None:
         groups = _row_groups(framework, offsets, gradient)
         if name == "bias" and len(shape) == 2:
-            return framework.add_at(gradient, groups, shape[0] + 1)[:-1]
+            wide = framework.convert(gradient, _epilogue_format(gradient, gradient))
+            return framework.add_at(wide, groups, shape[0] + 1)[:-1]
         gradient = _in_groups(framework, gradient, groups, offsets)
     if name == "bias":
-        return _summed_to(gradient, shape) if len(arguments["b"].shape) > 1 else gradient.sum().reshape(shape)
-    total, beta = _summed_to(gradient, shape), arguments.get("beta", 1)
+        return _summed_to(framework, gradient if len(arguments["b"].shape) > 1 else gradient[..., None], shape)
+    total, beta = _summed_to(framework, gradient, shape), arguments.get("beta", 1)
     if not beta:  # `c` is not read, so not even NaN reaches it.
         return framework.xp.zeros_like(total)
     return total if beta == 1 else beta * total
@@ -186,7 +188,7 @@ def _for_operand(
         left, right = (each if isinstance(each, Coded) else _as_tf32(each) for each in (left, right))
     product = _product(framework, left, right, options, is_turned)
     if math.prod(product.shape[:-2]) != math.prod(own_batch):
-        product = _summed_to(product, own_batch + tuple(product.shape[-2:]))
+        product = _summed_to(framework, product, own_batch + tuple(product.shape[-2:]))
     return product.reshape(shape)
 
 
@@ -195,10 +197,8 @@ def _for_groups(
 ) -> Any:
     """Each group's `a.T @ gradient`. Only the device knows their sizes, so they are cut into pieces of one height."""
     if isinstance(a, Coded) or _format(a).bits <= 8:
-        a = _as_array(framework, a, _format(gradient) if _format(gradient).bits > 8 else Format.float32)
+        a = _as_array(framework, a, _format(gradient))
         a = 2 * a - 1 if options.pop("bit_op", None) == "sign" else a
-    if _format(gradient).bits == 8:
-        gradient = framework.convert(gradient, Format.float32)
     xp, rows, count = framework.xp, gradient.shape[0], offsets.shape[0]
     height = rows // max(count, 1) + 1  # So there are at most two pieces for each group.
     ends = framework.group_ends(offsets, gradient)
@@ -241,11 +241,12 @@ def _in_groups(framework: Framework, rows: Any, groups: Any, offsets: Any) -> An
     return framework.xp.where(groups[:, None] < offsets.shape[0], rows, 0)
 
 
-def _summed_to(array: Any, shape: tuple[Any, ...]) -> Any:
+def _summed_to(framework: Framework, array: Any, shape: tuple[Any, ...]) -> Any:
     """The transpose of broadcasting."""
     full = (1,) * (len(array.shape) - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(full) if size == 1 and array.shape[axis] != 1)
-    return (array.sum(axes) if axes else array).reshape(shape)
+    wide = framework.dtype(_epilogue_format(array, array))
+    return (array.sum(axes, dtype=wide) if axes else array).reshape(shape)
 
 
 def _end_to_end(stack: Any) -> Any:

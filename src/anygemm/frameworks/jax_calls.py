@@ -20,7 +20,7 @@ from anygemm.frameworks import gradients, jax_lowering
 from anygemm.frameworks.flat import Flat, Statement, as_result, flatten_result
 from anygemm.frameworks.framework import Framework
 from anygemm.frameworks.jax_stacking import Stacked, stacked_call
-from anygemm.frameworks.operations import ArrayType, arguments_of, outline, type_of
+from anygemm.frameworks.operations import OPERAND_NAMES, ArrayType, arguments_of, outline, type_of
 
 _ACTIVATIONS = {"relu": jax.nn.relu, "gelu": functools.partial(jax.nn.gelu, approximate=False), "silu": jax.nn.silu}
 
@@ -56,15 +56,19 @@ class JaxFramework(Framework):
     def is_array(self, value: Any) -> bool:
         return isinstance(value, jax.Array)
 
-    def from_host(self, array: Any, name: str) -> Any:
-        if name not in ("offsets", "among", "hessian", "group_index"):
+    def from_host(self, array: Any, name: str, like: Any) -> Any:
+        narrowed = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+        if name in OPERAND_NAMES or (array.dtype.kind in "iu" and (narrowed != array).any()):
             check_width(Format(array.dtype), name)
-        return jnp.asarray(array)
+        return jnp.asarray(narrowed)
 
     def type_of(self, array: Any, name: str) -> ArrayType:
         if not all(isinstance(size, int) for size in array.shape):
             raise Unsupported(f"{name} has the symbolic shape {array.shape}, but kernels are chosen for fixed sizes")
         return type_of(array, name)
+
+    def dtype(self, format: Format) -> Any:
+        return numpy_dtype(format)
 
     def convert(self, array: Any, format: Format) -> Any:
         return array.astype(numpy_dtype(format))
@@ -170,8 +174,10 @@ def _transpose(cotangents: Any, *arrays: Any, statement: Statement, sizes: tuple
     wanted = [ad.is_undefined_primal(array) for array in arrays]
     known = [array.aval if is_wanted else array for array, is_wanted in zip(arrays, wanted, strict=True)]
     flat = Flat(statement.forms, known, sizes)
-    if statement.name not in gradients.PRODUCT_NAMES:
-        raise Unsupported(f"{statement.name} rounds, so it is not linear and has no transpose")
+    names = {name for name, is_wanted in zip(flat.owners(), wanted, strict=True) if is_wanted}
+    if statement.name not in gradients.PRODUCT_NAMES or not gradients.is_linear(statement) or {"a", "b"} <= names:
+        raise Unsupported(f"this {statement.name} is not linear in {', '.join(sorted(names))}, so it has no transpose")
+    gradients.check_gradients(FRAMEWORK, statement.name, flat, wanted, _outline(statement, known, sizes))
     return gradients.transposed(FRAMEWORK, statement, flat, wanted, cotangent)
 
 

@@ -64,34 +64,34 @@ def lower(
     add_job: Callable[[int, XlaCall], int], context: Any, *operands: Any, statement: Statement, sizes: tuple[int, ...]
 ) -> Any:
     """The custom call, whose last result is its workspace if it needs one."""
-    flat, types, values = Flat(statement.forms, operands, sizes), list(context.avals_in), list(operands)
-    plain = {name for name, form in statement.forms if form is None}
-    orders, arguments = [], []
-    for place, (name, own) in enumerate(zip(flat.owners(), context.avals_in, strict=True)):
-        if (format := Format(own.dtype)).is_packed:
-            types[place] = own.update(dtype=np.dtype(np.uint8))
-            spread = mlir.lower_fun(functools.partial(byte_each, format=format), multiple_results=False)
-            (values[place],) = spread(context.replace(avals_in=[own], avals_out=[types[place]]), operands[place])
-        orders.append(_order_of(values[place], own.ndim) if name in plain else tuple(range(own.ndim)))
-        arguments.append(items_of(format, own.shape, orders[-1]))
+    forms, types, values, arguments = dict(statement.forms), [], [], []
+    for name, own, value in zip(Flat(statement.forms, (), ()).owners(), context.avals_in, operands, strict=True):
+        format, order, held = Format(own.dtype), tuple(range(own.ndim)), own.dtype
+        if format.is_packed:
+            spread, held = mlir.lower_fun(functools.partial(byte_each, format=format), False), np.dtype(np.uint8)
+            (value,) = spread(context.replace(avals_in=[own], avals_out=[own.update(dtype=held)]), value)
+        elif forms[name] is None:
+            value, order = _untransposed(value, order)
+        values.append(value)
+        types.append(jax.core.ShapedArray([own.shape[axis] for axis in order], held))
+        arguments.append(items_of(format, own.shape, order))
     results = tuple(items_of(Format(each.dtype), each.shape) for each in context.avals_out)
     call = XlaCall(statement, sizes, tuple(arguments), results)
     if (key := call.key(add_job.__name__)) not in _workspace_bytes:
         _workspace_bytes[key] = add_job(key, call)
     size = _workspace_bytes[key]
     workspace = [jax.core.ShapedArray((size,), np.uint8)] if size else []
-    rule = jax.ffi.ffi_lowering(TARGET, operand_layouts=[order[::-1] for order in orders])
     context = context.replace(avals_in=types, avals_out=[*context.avals_out, *workspace])
-    return list(rule(context, *values, job=np.int64(key)))[: len(results)]
+    return list(jax.ffi.ffi_lowering(TARGET)(context, *values, job=np.int64(key)))[: len(results)]
 
 
-def _order_of(value: Any, rank: int) -> tuple[int, ...]:
-    """The axes, outermost first. Kernels take any strides, so a transpose is read where its source lies."""
+def _untransposed(value: Any, axes: tuple[int, ...]) -> tuple[Any, tuple[int, ...]]:
+    """The source of a transpose, and the axes that it holds. Kernels take any strides, so they need no copy of it."""
     source = value.owner
     if getattr(getattr(source, "operation", None), "name", None) != "stablehlo.transpose":
-        return tuple(range(rank))
+        return value, axes
     permutation = list(source.attributes["permutation"])
-    return tuple(permutation.index(axis) for axis in _order_of(source.operands[0], rank))
+    return _untransposed(source.operands[0], tuple(axes[permutation.index(axis)] for axis in range(len(axes))))
 
 
 def add_host_job(key: int, call: XlaCall) -> int:

@@ -6,12 +6,12 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from anygemm import tensors
 from anygemm.arrays.buffer import HOST
 from anygemm.arrays.coded import adopt, adopt_operand
 from anygemm.arrays.libraries.base import Library, format_of
 from anygemm.arrays.libraries.stand_ins import StandIn, items_of, stand_ins_for
 from anygemm.arrays.results import Output
+from anygemm.contract.scaling import PARTS
 from anygemm.errors import InvalidProblem
 from anygemm.formats.table import Format
 from anygemm.frameworks.flat import Flat, Statement, flatten_result
@@ -21,13 +21,12 @@ from anygemm.runtime.cache import cached
 from anygemm.runtime.devices import parse_device
 from anygemm.runtime.rehearsal import rehearsing
 from anygemm.search.calls import outline_search, topk
+from anygemm.tensors import Tensor, casting, quantization
 from anygemm.tensors.fitting import check_fitting
 
-# The arguments that are arrays, of any of the functions, and those that may be either an array or a number.
-ARRAY_NAMES = (
-    *("a", "b", "c", "bias", "offsets", "gate", "x", "tensor", "scale", "hessian", "queries", "database", "among"),
-    *("data", "zero", "global_scale", "group_index", "offset"),
-)
+# The arguments, of any of the functions, that are arrays, and those that may be either an array or a number.
+OPERAND_NAMES = ("a", "b", "gate", "x", "tensor", "queries", "database", "data")
+ARRAY_NAMES = (*OPERAND_NAMES, "c", "bias", "offsets", "hessian", "among", *PARTS)
 NUMBER_NAMES = ("alpha", "beta", "seed")
 ANY_GPU = 0  # Nothing on it is ever read, as it might be on the host.
 
@@ -59,14 +58,14 @@ def _product_call(alpha: Any = None, beta: Any = None, **others: Any) -> tuple[t
 def _multiply(**arguments: Any) -> Any:
     arrays, alpha, beta, options = _product_call(**arguments)
     result = PRODUCTS.repeat(options, arrays, alpha, beta)
-    return multiply(arrays, alpha, beta, options, tensors.Tensor) if result is None else result
+    return multiply(arrays, alpha, beta, options, Tensor) if result is None else result
 
 
 def plan_product(**arguments: Any) -> Any:
     """Check and plan a product of stand-ins, and give that of its result."""
-    planned = prepare_product(*_product_call(**arguments), tensors.Tensor)[0].result
+    planned = prepare_product(*_product_call(**arguments), Tensor)[0].result
     assert planned is not None
-    result = Output(planned.library, planned.storage, ANY_GPU, tensors.Tensor)
+    result = Output(planned.library, planned.storage, ANY_GPU, Tensor)
     return result.deliver(result.new().array)
 
 
@@ -109,10 +108,10 @@ _PRODUCT = Followable(_multiply, _outline_product, _product_shape, ("a", "b", "c
 OPERATIONS = {
     "matmul": _PRODUCT,
     "grouped_matmul": _PRODUCT,
-    "cast": _rounding(tensors.cast, "x"),
-    "dequantize": _rounding(tensors.dequantize, "tensor", "tensor"),
-    "quantize": _rounding(tensors.quantize, "x"),
-    "fake_quantize": _rounding(tensors.fake_quantize, "x", "x"),
+    "cast": _rounding(casting.cast, "x"),
+    "dequantize": _rounding(casting.dequantize, "tensor", "tensor"),
+    "quantize": _rounding(quantization.quantize, "x"),
+    "fake_quantize": _rounding(quantization.fake_quantize, "x", "x"),
     "topk": Followable(inspect.unwrap(topk), outline_search, _search_shape),
 }
 

@@ -45,7 +45,6 @@ class TorchFramework(Framework):
 
     def apply(self, statement: Statement, flat: Flat) -> Any:
         _check_transforms(flat)
-        flat = _beside_first(flat)
         results = _outline(statement, flat.arrays, flat.sizes)
         wanted = [array.requires_grad for array in flat.arrays] if torch.is_grad_enabled() else []
         if any(wanted):
@@ -59,17 +58,19 @@ class TorchFramework(Framework):
     def is_array(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
 
-    def from_host(self, array: Any, name: str) -> Any:
+    def from_host(self, array: Any, name: str, like: Any) -> Any:
         format = Format(array.dtype)
         if format.is_packed or not LIBRARY.has_dtype(format):
             raise InvalidProblem(f"{name} is a NumPy array of {format}, which PyTorch lacks; pass a Tensor of torch's")
         items = np.array(array, order="C")
-        return torch.from_numpy(items if items.dtype.isbuiltin == 1 else items.view(f"u{items.itemsize}")).view(
-            _dtype(format)
-        )
+        known = items if items.dtype.isbuiltin == 1 else items.view(f"u{items.itemsize}")  # Not ml_dtypes' types.
+        return torch.from_numpy(known).view(_dtype(format)).to("cpu" if like is None else like.device)
 
     def type_of(self, array: Any, name: str) -> ArrayType:
         return format_of(array.dtype, name), tuple(map(int, array.shape))
+
+    def dtype(self, format: Format) -> Any:
+        return _dtype(format)
 
     def convert(self, array: Any, format: Format) -> Any:
         return array.to(_dtype(format))
@@ -97,7 +98,9 @@ class TorchFramework(Framework):
         if torch.is_grad_enabled():
             for key, value in (arguments | {"out": out}).items():
                 if any(getattr(array, "requires_grad", False) for array in flatten({key: value}).arrays):
-                    raise Unsupported(f"{key} needs a gradient, which a call with out= does not give; use its result instead")
+                    raise Unsupported(
+                        f"{key} needs a gradient, which a call with out= does not give; use its result instead"
+                    )
         if not self.is_array(out):
             raise Unsupported(f"out is a {type(out).__name__}, but a traced call writes only to a plain torch tensor")
         if Format(arguments.get("out_format") or out.dtype) is not Format(out.dtype):
@@ -234,15 +237,6 @@ def _check_transforms(flat: Flat) -> None:
             raise Unsupported(f"{name} comes from a torch.func transform, which anygemm does not follow; use autograd")
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
             raise Unsupported(f"{name} needs a gradient in forward mode, which anygemm gives only in JAX; use backward")
-
-
-def _beside_first(flat: Flat) -> Flat:
-    """A scale or a factor that was a number on the host joins the operands."""
-    device = flat.arrays[0].device
-    if device.type == "cpu":
-        return flat
-    pairs = zip(flat.owners(), flat.arrays, strict=True)
-    return flat.with_arrays([each.to(device) if name in ("scale", "alpha", "beta") else each for name, each in pairs])
 
 
 def _with_plain_bytes(value: Any) -> Any:

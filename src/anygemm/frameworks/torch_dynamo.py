@@ -5,7 +5,7 @@ The operator between them is composite: AOTAutograd sees through it, to the same
 
 from __future__ import annotations
 
-import functools
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,12 +23,14 @@ from anygemm.frameworks.flat import Flat, Forms, as_result, flatten, flatten_res
 from anygemm.frameworks.operations import OPERATIONS, arguments_of
 from anygemm.frameworks.text import read_statement, record_of, write_statement
 from anygemm.frameworks.torch_calls import FRAMEWORK, OPERATORS
-from anygemm.tensors import view
+from anygemm.tensors.views import view
 
 _SEEDS = 2**63 - 1
 
 # The forms of the results of the operator that Dynamo has just run on fake tensors, or else its error.
 _traced: dict[str, Forms | Error] = {}
+_numbers: dict[Forms, int] = {}
+_RESULT_FORMS = types.SimpleNamespace()
 
 
 def call(name: str, arguments: dict[str, Any]) -> Any:
@@ -47,7 +49,7 @@ def call(name: str, arguments: dict[str, Any]) -> Any:
     options = tuple([(key, value) for key, value in given.items() if key not in values])
     text = _text_of(_fixed((name, forms, options)))
     outputs = torch.ops.anygemm.call(text, [torch.as_tensor(array) for array in arrays], list(sizes))
-    result_forms = _result_forms(text)
+    result_forms = getattr(_RESULT_FORMS, _name_result_forms(text))
     if "out" in values:
         return values["out"]
     *made, measure = outputs
@@ -77,13 +79,15 @@ def _text_of(fields: Any) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _result_forms(text: str) -> Forms:
+def _name_result_forms(text: str) -> str:
+    """Dynamo takes text for a constant in every version, but can follow a record only from where it lies."""
     if isinstance(found := _traced[text], Error):
         raise _passing_dynamo(type(found))(*found.args)
-    return found
+    name = f"forms_{_numbers.setdefault(found, len(_numbers))}"
+    vars(_RESULT_FORMS).setdefault(name, found)
+    return name
 
 
-@functools.cache
 def _passing_dynamo(kind: type[Error]) -> type[Error]:
     """Dynamo hides an exception inside one of its own, unless it is one of those too."""
 

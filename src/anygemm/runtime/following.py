@@ -26,7 +26,12 @@ def is_compiling() -> bool:
 
 def follow(framework: str, name: str, arguments: dict[str, Any]) -> Any:
     """The public function `name`, as "torch" or "jax" runs it."""
-    return import_module(f"anygemm.frameworks.{framework}_calls").FRAMEWORK.call(name, arguments)
+    return _framework(framework).call(name, {key: value for key, value in arguments.items() if value is not None})
+
+
+@functools.cache
+def _framework(name: str) -> Any:
+    return import_module(f"anygemm.frameworks.{name}_calls").FRAMEWORK
 
 
 def compile_call(name: str, arguments: dict[str, Any]) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from anygemm.arrays.buffer import Buffer, device_name
-from anygemm.arrays.coded import Coded, adopt_operand, describe
+from anygemm.arrays.coded import FIELDS, Coded, adopt_operand, describe
 from anygemm.arrays.libraries.registry import library_of, meet_jax
 from anygemm.contract.scaling import PARTS
 from anygemm.errors import Error, InvalidProblem
@@ -54,11 +54,14 @@ class Matrices(Coded):
         destination = Format.float64 if dtype is not None and np.dtype(dtype) == np.float64 else Format.float32
         return np.asarray(adopt_operand(self, "tensor").values(destination, to_host), dtype)
 
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        return None, {name: getattr(self, name) for name in FIELDS}
+
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         meet_jax()
         slots = state[1]
         if "_tensor" in slots:  # A prepared weight of format version 1 held a Tensor.
-            slots = {name: getattr(slots["_tensor"], name) for name in Coded.__slots__}
+            slots = {name: getattr(slots["_tensor"], name) for name in FIELDS}
         elif "_scales" in slots:  # And a Tensor held its parts in order, with their blocks.
             parts, block, group_axis = slots.pop("_scales") or ((), None, None)
             slots["_parts"] = {name: part for name, part in zip(PARTS, parts, strict=False) if part is not None}

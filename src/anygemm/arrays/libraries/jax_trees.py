@@ -25,21 +25,22 @@ class _Node(NamedTuple):
     short_parts: tuple[tuple[str, int, int], ...]  # Those with fewer axes than the codes: how many, and how many fewer.
 
 
-class _Shapeless(Reading):
-    """That of a tree whose leaves are no arrays, as with `in_axes`. It keeps what their shapes would have told."""
+def _flatten(tensor: Coded) -> tuple[tuple[Any, ...], _Node]:
+    """A compiled function does this to each argument at each call."""
+    try:
+        node = tensor._node
+    except AttributeError:
+        node = tensor._node = _node_of(tensor)
+    return (tensor._array, *tensor._parts.values()), node
 
-    node: _Node
 
-
-def _flatten(tensor: Coded) -> tuple[list[tuple[Any, Any]], _Node]:
-    children = {"data": tensor._array, **tensor._parts}
-    return [(_key(name), child) for name, child in children.items()], _node_of(tensor)
+def _flatten_with_keys(tensor: Coded) -> tuple[list[tuple[Any, Any]], _Node]:
+    children, node = _flatten(tensor)
+    return list(zip(map(jax.tree_util.GetAttrKey, ("data", *node.parts)), children, strict=True)), node
 
 
 def _node_of(tensor: Coded) -> _Node:
     reading, parts = tensor._reading, tensor._parts
-    if isinstance(reading, _Shapeless):
-        return reading.node
     shape, rank = reading.shape, len(reading.shape)
     bits = _bits_along_axes(tensor._array, reading)
     lengths = tuple((axis, shape[axis]) for axis in range(-rank, 0) if shape[axis] * reading.format.bits != bits[axis])
@@ -59,9 +60,9 @@ def _unflatten(kind: type[Coded], node: _Node, children: Any) -> Coded:
     reading, parts = node.reading, dict(zip(node.parts, others, strict=True))
     least_rank = max(2 * node.is_transposed, -(reading.axis or 0), *(-axis for axis, _ in node.lengths))
     if not all(map(_is_array, (array, *others))) or len(array.shape) < least_rank:
-        shapeless = _Shapeless(*reading)
-        shapeless.node = node
-        return kind(array, shapeless, node.is_transposed, parts)
+        shapeless = kind(array, reading, node.is_transposed, parts)  # Such as the `in_axes` of one.
+        shapeless._node = node
+        return shapeless
     # Rounding up makes an array that was cut inside an element too short, which is an error when it is used.
     shape = [-(-bits // reading.format.bits) for bits in _bits_along_axes(array, reading)]
     for axis, length in node.lengths:
@@ -84,22 +85,12 @@ def _bits_along_axes(array: Any, reading: Reading) -> list[int]:
 
 def _is_array(leaf: Any) -> bool:
     if isinstance(leaf, Coded):
-        return not isinstance(leaf._reading, _Shapeless)
+        return _is_array(leaf._array)
     return hasattr(leaf, "shape") and hasattr(getattr(leaf, "dtype", None), "itemsize")
 
 
-@functools.cache
-def _key(name: str) -> Any:
-    return jax.tree_util.GetAttrKey(name)
-
-
 def _register(kind: type[Coded]) -> None:
-    jax.tree_util.register_pytree_with_keys(
-        kind,
-        _flatten,
-        functools.partial(_unflatten, kind),
-        lambda tensor: ((tensor._array, *tensor._parts.values()), _node_of(tensor)),
-    )
+    jax.tree_util.register_pytree_with_keys(kind, _flatten_with_keys, functools.partial(_unflatten, kind), _flatten)
     for subclass in kind.__subclasses__():
         _register(subclass)
 
