@@ -57,7 +57,8 @@ INLINE void quantize(const Parameters& parameters, u32 team) {
   }
   Extremes extremes = {};
   if constexpr (NEEDS_EXTREMES && ONE_PIECE) extremes = merged_across<TEAM, SPACING>(share.extremes());
-  else if constexpr (NEEDS_EXTREMES) extremes = merged_partials<TEAM, SPACING>(parameters.partials + index, parameters.partial_count, blocks);
+  else if constexpr (NEEDS_EXTREMES)
+    extremes = merged_partials<TEAM, SPACING>(parameters.partials + index, parameters.partial_count, blocks);
   share.write(parameters, block, extremes, global_scale, exists, piece == 0 && member_index() == 0);
 }
 

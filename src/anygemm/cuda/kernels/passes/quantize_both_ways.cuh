@@ -5,7 +5,7 @@
 #include "passes/quantizing.cuh"
 
 struct BothWays {
-  Parameters ways[2];  // The second is that of the transpose. In a survey, `partials` is one word for each block.
+  Parameters ways[2];  // The second is that of the transpose. Blocks beyond a tile have a word each in `partials`.
   i64 tiles_across;
 };
 
@@ -13,7 +13,9 @@ constexpr int ELEMENT_BYTES = HeldFormat::bytes, CHUNK = 16 / ELEMENT_BYTES;
 constexpr int TURNS = TILE * TILE / (THREADS * RUNS * WIDTH);
 
 // The gap after each row spreads a warp's rows over the banks, and that after every WIDTH rows spreads its columns.
-INLINE char* in_tile(u32 row, u32 column) { return shared + row * PITCH + (row / WIDTH * SKEW + column) * ELEMENT_BYTES; }
+INLINE char* in_tile(u32 row, u32 column) {
+  return shared + row * PITCH + (row / WIDTH * SKEW + column) * ELEMENT_BYTES;
+}
 
 // What lies beyond the matrix becomes zeros.
 INLINE void start_copying(const Parameters& parameters, u32 top, u32 left) {
@@ -74,7 +76,8 @@ struct Surveyed {
   }
 };
 
-template <bool TURNED> INLINE void take_way(const Parameters& parameters, u32 top, u32 left, const Surveyed& surveyed, float global_scale) {
+template <bool TURNED>
+INLINE void take_way(const Parameters& parameters, u32 top, u32 left, const Surveyed& surveyed, float global_scale) {
   UNROLL for (int turn = 0; turn < TURNS; ++turn) {
     Piece piece(parameters, top, left, turn);
     UNROLL for (int i = 0; i < RUNS; ++i)
@@ -86,9 +89,10 @@ template <bool TURNED> INLINE void take_way(const Parameters& parameters, u32 to
       if constexpr (TEAM > 32) __syncthreads();  // The next call posts to the same place.
     }
     const bool leads = member_index() == 0;
-    // As integers, magnitudes keep their order, and NaN comes last.
-    if constexpr (!SURVEY) piece.share.write(parameters, piece.block, extremes, global_scale, piece.exists, leads && piece.is_first);
-    else if (piece.exists && leads) atomicMax(piece.magnitude(parameters), __float_as_uint(largest_magnitude(extremes)) & 0x7FFFFFFF);
+    if constexpr (!SURVEY)
+      piece.share.write(parameters, piece.block, extremes, global_scale, piece.exists, leads && piece.is_first);
+    else if (piece.exists && leads)  // As integers, magnitudes keep their order, and NaN comes last.
+      atomicMax(piece.magnitude(parameters), __float_as_uint(largest_magnitude(extremes)) & 0x7FFFFFFF);
   }
 }
 

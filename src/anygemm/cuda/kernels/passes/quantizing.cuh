@@ -131,7 +131,7 @@ template <class F> INLINE float short_way_neighbour(float x, float drawn) {
   return copysignf((whole + (drawn < steps - whole)) * step, x);
 }
 
-// A number that is not NaN, rounded as by `encode`. Adding a large constant does it: conversion instructions are too slow.
+// A number that is not NaN, rounded as by `encode`. Adding a large constant is faster than converting.
 template <class F> struct Rounded {
   static constexpr float WHOLE = 1.5f * power_of_two(23);
   static constexpr int DROPPED = 23 - F::mantissa_bits;
@@ -234,7 +234,9 @@ struct Share {
   // Where run i lies in the piece.
   static INLINE u32 place_of(int i) { return member_index() + i * TEAM; }
   static INLINE int row_of(int i) { return ROWS_ARE_FAST ? place_of(i) % PIECE_ROWS : place_of(i) / RUNS_ACROSS; }
-  static INLINE int column_of(int i) { return (ROWS_ARE_FAST ? place_of(i) / PIECE_ROWS : place_of(i) % RUNS_ACROSS) * WIDTH; }
+  static INLINE int column_of(int i) {
+    return (ROWS_ARE_FAST ? place_of(i) / PIECE_ROWS : place_of(i) % RUNS_ACROSS) * WIDTH;
+  }
 
   // Calls `visit(run, row, column, count)` for each run that has elements.
   template <class Visit> INLINE void for_each_run(Visit visit) {
@@ -291,7 +293,8 @@ struct Share {
   }
 
   // Chooses the block's parts from its extremes, and writes this share. The thread that `leads` writes the parts.
-  INLINE void write(const Parameters& parameters, Block block, Extremes extremes, float global_scale, bool exists, bool leads) {
+  INLINE void write(const Parameters& parameters, Block block, Extremes extremes, float global_scale, bool exists,
+                    bool leads) {
     const i64 place = (block.matrix * parameters.blocks_down + block.row) * parameters.blocks_across + block.column;
     u32 scale_code = 0;
     if constexpr (!IS_SCALE_GIVEN) scale_code = scale_code_for(extremes, global_scale);
