@@ -42,7 +42,8 @@ def product(formats: Formats, a: jax.Array, a_format: Any, b: jax.Array, **dice:
     if a_format == "bfloat16":
         a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
     else:
-        a, b = ag.quantize(a, a_format, block=formats.block, **dice), ag.quantize(b, formats.values, block=formats.block)
+        a = ag.quantize(a, a_format, block=formats.block, **dice)
+        b = ag.quantize(b, formats.values, block=formats.block)
     return ag.matmul(a, b.T, out_format="float32")
 
 
