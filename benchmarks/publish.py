@@ -19,6 +19,7 @@ _PART = re.compile(r"(<!-- results: ([a-z ]+) -->\n).*?(<!-- end -->)", re.DOTAL
 _KINDS = {
     "models": ("model",),
     "quantized": ("scaled", "quantize"),
+    "training": ("training", "fake_quantize", "jax.jit"),
     "wide": ("reproducible", "wide"),
     "search": ("search",),
     "elements": ("ops.",),

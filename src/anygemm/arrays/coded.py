@@ -5,23 +5,27 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from anygemm.arrays.buffer import HOST, Buffer
-from anygemm.arrays.libraries.registry import library_of
+from anygemm.arrays.libraries.base import NeedsFramework
+from anygemm.arrays.libraries.registry import library_of, meet_jax
 from anygemm.arrays.reading import Reading
 from anygemm.contract.scaling import WHOLE, part_shape, scaling_of
-from anygemm.errors import InvalidProblem, Unsupported
+from anygemm.errors import InvalidProblem
 from anygemm.formats import codec
 from anygemm.formats.strides import broadcast, broadcasts
 from anygemm.formats.table import Format
 from anygemm.native import native
 
+FIELDS = ("_array", "_parts", "_reading", "_transposed")
+
 
 class Coded:
-    """What a `Tensor` and a prepared weight hold. The launcher reads these four slots, at every call.
+    """What a `Tensor` and a prepared weight hold. The launcher reads its `FIELDS`, at every call.
 
     `_parts` follows `PARTS`. Each is an array, or a Tensor with no parts, that broadcasts to its full shape.
     """
 
-    __slots__ = ("_array", "_parts", "_reading", "_transposed")
+    __slots__ = (*FIELDS, "_node")
+    _node: Any  # What JAX's pytree keeps of it, once that has been asked for.
     __array_ufunc__ = None  # Makes NumPy and CuPy leave `array @ tensor` to us.
 
     _is_private: ClassVar[bool] = False  # Its layout is the kernels' own.
@@ -46,7 +50,7 @@ class Coded:
     def shape(self) -> tuple[int, ...]:
         """The shape, in elements."""
         shape = self._reading.shape
-        return (*shape[:-2], shape[-1], shape[-2]) if self._transposed else shape
+        return (*shape[:-2], shape[-1], shape[-2]) if self._transposed and shape else shape
 
     @property
     def ndim(self) -> int:
@@ -73,14 +77,16 @@ def adopt_operand(value: Any, name: str) -> Buffer:
     for each in buffer.with_parts:
         if each.library.needs_gradient(each.array):
             what, remedy = (name, f"pass {name}.detach()") if each is buffer else (f"a scale of {name}", "detach it")
-            raise Unsupported(
-                f"{what} needs a gradient, which anygemm would drop; {remedy} or call under torch.no_grad()"
+            raise NeedsFramework(
+                f"{what} needs a gradient, which this call would drop; {remedy} or call under torch.no_grad()",
+                each.library.name,
             )
     return buffer
 
 
 def describe(value: Any, name: str) -> Buffer:
     """The buffer of any argument, with no check that it may be used."""
+    meet_jax()
     if not isinstance(value, Coded):
         if isinstance(value, list | tuple) and any(isinstance(each, Coded) for each in value):
             # NumPy would decode them to floats on the host, even from a GPU.

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from anygemm.arrays.buffer import Buffer, device_name
-from anygemm.arrays.coded import Coded, adopt_operand, describe
-from anygemm.arrays.libraries.registry import library_of
+from anygemm.arrays.coded import FIELDS, Coded, adopt_operand, describe
+from anygemm.arrays.libraries.registry import library_of, meet_jax
 from anygemm.contract.scaling import PARTS
-from anygemm.errors import InvalidProblem
+from anygemm.errors import Error, InvalidProblem
 from anygemm.formats.table import Format
 from anygemm.product.call import PRODUCTS, Options, multiply
+from anygemm.runtime.following import followed
 from anygemm.runtime.site import to_host
 from anygemm.tensors.slicing import take_first_axis
 
@@ -53,16 +54,27 @@ class Matrices(Coded):
         destination = Format.float64 if dtype is not None and np.dtype(dtype) == np.float64 else Format.float32
         return np.asarray(adopt_operand(self, "tensor").values(destination, to_host), dtype)
 
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        return None, {name: getattr(self, name) for name in FIELDS}
+
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        meet_jax()
         slots = state[1]
         if "_tensor" in slots:  # A prepared weight of format version 1 held a Tensor.
-            slots = {name: getattr(slots["_tensor"], name) for name in Coded.__slots__}
+            slots = {name: getattr(slots["_tensor"], name) for name in FIELDS}
         elif "_scales" in slots:  # And a Tensor held its parts in order, with their blocks.
             parts, block, group_axis = slots.pop("_scales") or ((), None, None)
             slots["_parts"] = {name: part for name, part in zip(PARTS, parts, strict=False) if part is not None}
             slots["_reading"] = slots["_reading"]._replace(block=block, group_axis=group_axis)
         for name, value in slots.items():
             setattr(self, name, value)
+
+    def __repr__(self) -> str:
+        try:
+            details = self._details(describe(self, "tensor"))
+        except Error:  # As a pytree, it may hold tracers, or leaves that are no arrays.
+            details = "".join(f", {name}={each!r}" for name, each in {"data": self._array, **self._parts}.items())
+        return f"{type(self).__name__}({self.format}, shape={self.shape}{details})"
 
     def _details(self, buffer: Buffer) -> str:
         """The end of its `repr`."""
@@ -146,14 +158,14 @@ class Tensor(Matrices):
         """One entry of the first axis, or a slice of it."""
         return Tensor(*take_first_axis(self, rows))
 
-    def __repr__(self) -> str:
-        buffer = describe(self, "tensor")
+    def _details(self, buffer: Buffer) -> str:
         storage = buffer.storage
         packing = "" if storage.packed_axis is None else f", packed along axis {storage.packed_axis}"
         order = ", highest bit first" if storage.bitorder == "big" else ""
-        return f"Tensor({self.format}, shape={self.shape}{packing}{order}{self._details(buffer)})"
+        return f"{packing}{order}{super()._details(buffer)}"
 
 
+@followed("matmul")
 def _matmul(a: Any, b: Any) -> Any:
     arguments = (a, None, None, None, b, None, None)
     result = PRODUCTS.repeat(_NO_OPTIONS, arguments, None, None)
