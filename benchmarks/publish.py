@@ -44,8 +44,8 @@ _HEADLINES = {
     "bfloat16 4095x4097x4099": "bfloat16, 4095x4097x4099",
     "reproducible float32 8192x8192x8192 nt": "float32, 8192³, with the same bits on every machine",
     "scaled bfloat16 x int4/128 1x14336x4096": "bfloat16 x int4 weights, 1x14336x4096",
-    "model Llama 3 8B, 32 layers, int4: model.generate, 32 tokens": "A token of Llama 3 8B's shapes in int4, by `model.generate`",
-    "model Llama 3 8B, 32 layers, int4: ag.torch.generate, 128 tokens": "The same by `ag.torch.generate`, on both sides",
+    "model Llama 3 8B, 32 layers, int4: model.generate, 32 tokens": "A token of Llama 3 8B in int4, by `generate`",
+    "model Llama 3 8B, 32 layers, int4: ag.torch.generate, 128 tokens": "Both models by `ag.torch.generate`",
     "search hamming top-10 4096x1048576x1024": "Hamming top-10 of 4,096 queries in 2^20 rows of 1,024 bits",
     "bfloat16 64x64x64 host time": "Host time of a repeated small call",
 }

@@ -19,8 +19,9 @@ from anygemm.formats.quantizing import RECIPES
 from anygemm.product.call import Product
 from anygemm.runtime.calls import Call
 from anygemm.runtime.paths import Path
-from anygemm.tensors import Tensor, quantize, routed
+from anygemm.tensors import Tensor, routed
 from anygemm.tensors.fused import LayerOptions, layer_product
+from anygemm.tensors.quantization import quantize
 from anygemm.torch.weights import operand_of, read_layout
 
 # The options of each are a `Form`. The arguments are those of `multiply`, `to_experts` and `from_experts`.
