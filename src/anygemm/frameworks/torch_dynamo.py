@@ -50,9 +50,9 @@ def call(name: str, arguments: dict[str, Any]) -> Any:
     text = _text_of(_fixed((name, forms, options)))
     outputs = torch.ops.anygemm.call(text, [torch.as_tensor(array) for array in arrays], list(sizes))
     result_forms = getattr(_RESULT_FORMS, _name_result_forms(text))
-    if "out" in values:
-        return values["out"]
     *made, measure = outputs
+    if "out" in values:
+        return given["out"].copy_(made[0])
     return as_result(Flat(result_forms, made, measure.shape[1:]).values())
 
 
@@ -104,6 +104,8 @@ def _operator(text: str, arrays: Sequence[Any], sizes: Sequence[Any]) -> list[An
     try:
         statement = read_statement(text)
         arguments = arguments_of(statement, arrays, [*map(int, sizes)] if statement.name == "view" else sizes)
+        if isinstance(out := arguments.get("out"), torch.Tensor):
+            arguments["out"] = out.clone()  # The operator's schema says that it writes to nothing.
         forms, made, result_sizes = flatten_result(FRAMEWORK.call(statement.name, arguments))
     except Error as error:
         if not (is_fake and torch._guards.TracingContext.try_get()):
@@ -112,8 +114,6 @@ def _operator(text: str, arrays: Sequence[Any], sizes: Sequence[Any]) -> list[An
         return []
     if is_fake:
         _traced[text] = forms
-    if "out" in arguments:
-        return []
     return [*(array.view_as(array) for array in made), torch.empty((0, *result_sizes), device="meta")]
 
 
