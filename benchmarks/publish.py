@@ -141,7 +141,7 @@ def _models(records: list[Record]) -> str:
 
     rows = [
         (
-            *each["case"].removeprefix("model ").split(": "),
+            each["case"],
             speed(each, each["seconds"]),
             speed(each, each["peer_seconds"]),
             _ratio(each),
@@ -149,7 +149,7 @@ def _models(records: list[Record]) -> str:
         )
         for each in records
     ]
-    return _table(("Model", "Job", ">Quantized", ">bfloat16", ">Ratio", ">Target"), rows)
+    return _table(("Case", ">Quantized", ">bfloat16", ">Ratio", ">Target"), rows)
 
 
 def _suites(gpu: Record) -> str:

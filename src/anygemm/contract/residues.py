@@ -1,6 +1,6 @@
 """How wide numbers become planes of bytes, and how the planes' int8 products become the wide product's exact sums.
 
-The method is Ozaki, Uchino and Imamura's scheme II (arXiv 2504.08009). `docs/accuracy.md` states it for users.
+The method is Ozaki, Uchino and Imamura's scheme II (arXiv 2504.08009). `docs/reproducible.md` states it for users.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """The constants of the cost model. Times are in cycles of one SM.
 
-`benchmarks/fit_costs.py` fits them to an H100's timings of random shapes, apart from `Schedule`, `MmaSync` and
-`SkinnyStrict`, which were set from a few shapes. An `overlap` is the sharpness of `overlapped`, and a `last_wave` the
-least share of `Kernel.waves`.
+`benchmarks/fit_costs.py` fits them to an H100's timings of random shapes, apart from `Schedule`, `MmaSync`, `Direct`,
+`Staged` and `SkinnyStrict`, which were set from a few shapes. An `overlap` is the sharpness of `overlapped`, and a
+`last_wave` the least share of `Kernel.waves`.
 """
 
 CYCLES_PER_MICROSECOND = 1700

@@ -4,8 +4,9 @@ import math
 
 from anygemm.contract.descriptor import GemmDescriptor, with_m
 from anygemm.contract.preference import Preference
-from anygemm.contract.residues import may_split_integers
+from anygemm.contract.residues import LONGEST_K, may_split_integers
 from anygemm.formats.storage import round_up
+from anygemm.formats.table import Format
 
 _FEW_ROWS = 16
 _MOST_ROWS = 1 << 24  # Beyond this, the kernel outlasts the choosing, and a top could pass a limit that M keeps.
@@ -19,17 +20,21 @@ def is_layer(descriptor: GemmDescriptor) -> bool:
     return descriptor.b_scaling is not None
 
 
-def may_take_planes(descriptor: GemmDescriptor) -> bool:
-    """Whether it is a product of wide integers that the int8 units might do faster."""
+def may_take_planes(descriptor: GemmDescriptor, preference: Preference) -> bool:
+    """Whether it is a product of wide integers or of complex64 that the int8 units might do faster.
+
+    Where the guard fails, planes cost complex64 little more than its plain kernel does, and other floats far more.
+    """
     d = descriptor
     is_large = math.prod(d.batch) * d.m * d.n * d.k >= _LEAST_SPLIT_PRODUCTS and min(d.m, d.n) > _FEW_ROWS
-    return is_large and may_split_integers(d)
+    is_complex64 = d.a_format is d.b_format is Format.complex64 and not preference.batch_invariant
+    return is_large and (may_split_integers(d) or (is_complex64 and not d.grouped and d.k <= LONGEST_K))
 
 
 def rung_of(rows: int, descriptor: GemmDescriptor, preference: Preference) -> range:
     """The rung that holds these rows, in a product that is otherwise the descriptor's."""
     rung = _usual_rung(rows, descriptor, preference)
-    has_planes = preference.reproducible or may_take_planes(with_m(descriptor, rung[-1]))
+    has_planes = preference.reproducible or may_take_planes(with_m(descriptor, rung[-1]), preference)
     return range(rows, rows + 1) if has_planes else rung  # Those passes take no open number of rows.
 
 

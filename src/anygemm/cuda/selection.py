@@ -30,6 +30,7 @@ from anygemm.formats.table import Format
 _MOST_CHOICES = 4096
 _NEW_KERNEL_MARGIN = 1.12
 _MOST_LAYER_ROWS = 1 << 20
+_GUARD_MARGIN = 2  # The estimate for planes leaves out the guard's passes, and the work where it fails.
 _APART_MARGIN = 1.5  # Two products can cut a long K, which one that is gated cannot.
 
 # Each pipeline's units, and the functions that list its kernels.
@@ -49,12 +50,13 @@ def select(descriptor: GemmDescriptor, target: Target, preference: Preference) -
         return GatedProgram(descriptor, lambda each: select(each, target, preference))
     if by_residues:
         return _by_planes(descriptor, target, preference)
-    if not may_take_planes(descriptor) or descriptor.epilogue.gate:
+    if not may_take_planes(descriptor, preference) or descriptor.epilogue.gate:
         return _one_kernel(descriptor, target, preference)
     timed: list[tuple[float, Program[Any]]] = []
     with contextlib.suppress(Unsupported):
         planes = _by_planes(descriptor, target, preference)
-        timed.append((sum(count * panel.cycles() for panel, count in planes.panels), planes))
+        margin = 1 if descriptor.sum_format.is_integer else _GUARD_MARGIN
+        timed.append((margin * sum(count * panel.cycles() for panel, count in planes.panels), planes))
     with contextlib.suppress(*[Unsupported] * len(timed)):
         plain = _one_kernel(descriptor, target, preference)
         timed.append((plain.kernel.cycles(), plain))

@@ -91,7 +91,7 @@ class Linear(Holder, nn.Linear):
 
     def _foresee(self) -> None:
         if self._like.is_cuda and self.weight_codes.is_cuda:
-            form = products.Form((self._layout,), self._activations)
+            form = products.LayerForm((self._layout,), self._activations)
             products.foresee(form, self._like, self.bias, *self._held().arrays)
 
     def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Any:

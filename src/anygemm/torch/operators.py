@@ -9,7 +9,7 @@ import torch
 from anygemm.api import grouped_matmul, matmul
 from anygemm.tensors import dequantize
 from anygemm.torch import products
-from anygemm.torch.products import Form, grouped_product, product, rows_of
+from anygemm.torch.products import LayerForm, grouped_product, product, rows_of
 from anygemm.torch.weights import operand_of, read_layout
 
 _WEIGHT = (
@@ -171,10 +171,10 @@ def _look_up_result(indices: Any, dtype: Any, layout: str, *arrays: Any) -> Any:
 
 
 def _inference_operator(name: str, run: Callable[..., Any], results: Callable[..., list[Any]]) -> Callable[..., Any]:
-    """`run`, which takes a `Form` and tensors, as an operator only where the compiler has to follow it."""
+    """`run`, which takes a `LayerForm` and tensors, as an operator only where the compiler has to follow it."""
 
     def call(layouts: str, activations: str | None, activation: Any, arguments: list[Any]) -> list[Any]:
-        result = run(Form(tuple(layouts.splitlines()), activations, activation), *arguments)
+        result = run(LayerForm(tuple(layouts.splitlines()), activations, activation), *arguments)
         return list(result) if isinstance(result, tuple) else [result]
 
     def fake(layouts: str, activations: str | None, activation: Any, arguments: list[Any]) -> list[Any]:
@@ -185,7 +185,7 @@ def _inference_operator(name: str, run: Callable[..., Any], results: Callable[..
     operator = torch.library.custom_op(f"anygemm::{name}", call, mutates_args=(), schema=schema)
     operator.register_fake(fake)
 
-    def dispatch(form: Form, *arguments: Any) -> Any:
+    def dispatch(form: LayerForm, *arguments: Any) -> Any:
         if not torch.compiler.is_compiling():
             return run(form, *arguments)
         results = operator("\n".join(form.layouts), form.activations, form.activation, list(arguments))

@@ -24,14 +24,14 @@ from anygemm.tensors.fused import LayerOptions, layer_product
 from anygemm.tensors.quantization import quantize
 from anygemm.torch.weights import operand_of, read_layout
 
-# The options of each are a `Form`. The arguments are those of `multiply`, `to_experts` and `from_experts`.
+# The options of each are a `LayerForm`. The arguments are those of `multiply`, `to_experts` and `from_experts`.
 LAYERS, _TO_EXPERTS, _FROM_EXPERTS = Path("layer", with_rows=1), Path("to experts"), Path("from experts")
 MOST_WEIGHTS = 3  # The launcher reads the arrays of no more.
 
 _FORESEEN_ROWS = 8192  # Beyond these, a layer has met its kernels already, and they outlast the preparing.
 
 
-class Form(NamedTuple):
+class LayerForm(NamedTuple):
     """What one call does with an input. Its arguments have a bias and the `ARRAYS` for each of the layouts.
 
     With an activation, a second weight is the gate. With none, each weight has a result of its own.
@@ -44,10 +44,10 @@ class Form(NamedTuple):
 
 def product(x: Any, bias: Any, activations: str | None, layout: str, arrays: Sequence[Any]) -> Any:
     """`x @ weight.T + bias`, in the type of `x`."""
-    return multiply(Form((layout,), activations), x, bias, *arrays)
+    return multiply(LayerForm((layout,), activations), x, bias, *arrays)
 
 
-def multiply(form: Form, *arguments: Any) -> Any:
+def multiply(form: LayerForm, *arguments: Any) -> Any:
     """The result or results for an input and its weights."""
     result = LAYERS.repeat(form, arguments, None, None)
     if result is None:
@@ -57,12 +57,12 @@ def multiply(form: Form, *arguments: Any) -> Any:
     return result
 
 
-def to_experts(form: Form, *arguments: Any) -> Any:
+def to_experts(form: LayerForm, *arguments: Any) -> Any:
     """`routed.to_experts`, for the tokens, their choices and the weights."""
     return _route(_TO_EXPERTS, routed.to_experts, ("a", "chosen"), form, arguments)
 
 
-def from_experts(form: Form, *arguments: Any) -> Any:
+def from_experts(form: LayerForm, *arguments: Any) -> Any:
     """`routed.from_experts`, for the results of `to_experts`, the shares and the weight."""
     return _route(_FROM_EXPERTS, routed.from_experts, ("a", "offsets", "places", "shares"), form, arguments)
 
@@ -87,7 +87,7 @@ def rows_of(indices: Any, layout: str, arrays: Sequence[Any]) -> Tensor:
     return Tensor(take(weight._array, indices), reading, parts=parts)
 
 
-def foresee(form: Form, like: Any, *weights: Any) -> None:
+def foresee(form: LayerForm, like: Any, *weights: Any) -> None:
     """Start to compile what a GPU needs for inputs like this one. Any error waits for a real call."""
     with contextlib.suppress(Error), torch.no_grad():
         for rows in (2, 1):
@@ -104,11 +104,11 @@ def activation_block(activations: str | None, layout: str) -> tuple[int, int] | 
     return 1, columns if rows > 1 else -1
 
 
-def _options(form: Form) -> LayerOptions:
+def _options(form: LayerForm) -> LayerOptions:
     return LayerOptions(form.activation, form.activations, activation_block(form.activations, form.layouts[0]))
 
 
-def _adopt(form: Form, inputs: Sequence[str], arguments: Sequence[Any]) -> dict[str, Buffer]:
+def _adopt(form: LayerForm, inputs: Sequence[str], arguments: Sequence[Any]) -> dict[str, Buffer]:
     """The buffers, in the order of the arguments."""
     buffers = {name: adopt(each, name) for name, each in zip(inputs, arguments, strict=False)}
     for index, layout in enumerate(form.layouts):
@@ -122,13 +122,15 @@ def _adopt(form: Form, inputs: Sequence[str], arguments: Sequence[Any]) -> dict[
     return buffers
 
 
-def _remember(prepared: Product, buffers: dict[str, Buffer], form: Form, arguments: tuple[Any, ...]) -> None:
+def _remember(prepared: Product, buffers: dict[str, Buffer], form: LayerForm, arguments: tuple[Any, ...]) -> None:
     # A slice, such as each sequence's last token, has another stride whenever the sequences have another length.
     rows = _FORESEEN_ROWS if arguments[0].is_contiguous() else 0
     LAYERS.remember(form, arguments, by_slot(buffers), prepared.call, ladder=prepared.ladder, foreseen_rows=rows)
 
 
-def _route(path: Path, make: Callable[..., Call], inputs: Sequence[str], form: Form, arguments: tuple[Any, ...]) -> Any:
+def _route(
+    path: Path, make: Callable[..., Call], inputs: Sequence[str], form: LayerForm, arguments: tuple[Any, ...]
+) -> Any:
     result = path.repeat(form, arguments, None, None)
     if result is None:
         call = make(buffers := _adopt(form, inputs, arguments), _options(form))

@@ -27,6 +27,7 @@ _THIN = 64
 _PATCHES = ((1, 1), (1, 4), (1, 8), (2, 2), (4, 1), (4, 4), (8, 1), (8, 4), (4, 8), (16, 2), (2, 16))
 _LOAD_REGISTERS = 64  # For what a thread has in flight.
 _MOST_SUM_REGISTERS = 32
+_AHEAD_BYTES = 256
 _STAGED_DEPTH = 4  # Shared memory answers soon.
 
 
@@ -177,7 +178,8 @@ class DirectKernel(Kernel):
         for side, lines in zip(task.operands, (self.rows, self.columns), strict=True):
             name, (along, unit, _) = side.name.upper(), self._reading(side, lines)
             constants |= {f"{name}Format": format_type(side.widening.source), f"{name}_ALONG": f"Along::{along}"}
-            constants[f"{name}_UNIT"] = unit
+            streams = along == "K" and side.row_bytes > 512 and side.rows > _THIN
+            constants |= {f"{name}_UNIT": unit, f"{name}_AHEAD": streams * _AHEAD_BYTES}
         return Launch(
             KernelSource("gemm/direct.cuh", config_header(constants), task.target.architecture),
             self.blocks(problem.m),

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from anygemm.torch.fusing.kinds import Shared
-from anygemm.torch.fusing.plans import Plan
+from anygemm.torch.fusing.plans import FusionPlan
 from anygemm.torch.linear import CALLER
 
 
@@ -21,7 +21,7 @@ class Fused:
     """The first base of such a subclass."""
 
     _plain_class: Any
-    _fusion_plan: Plan | None = None
+    _fusion_plan: FusionPlan | None = None
 
     def _fused_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         forward = self._plain_class.forward
@@ -42,12 +42,12 @@ class Fused:
         finally:
             CALLER.siblings = outer
 
-    def _fusion_plan_for(self: Any, forward: Callable[..., Any]) -> Plan | None:
-        plan: Plan | None = self._fusion_plan
+    def _fusion_plan_for(self: Any, forward: Callable[..., Any]) -> FusionPlan | None:
+        plan: FusionPlan | None = self._fusion_plan
         if plan is None or not plan.serves(self, forward):
             if torch.compiler.is_compiling():
                 return None
-            plan = self._fusion_plan = Plan(self, forward)
+            plan = self._fusion_plan = FusionPlan(self, forward)
         return plan
 
     def _foresee_fusions(self: Any) -> None:
@@ -68,7 +68,7 @@ def fuse(model: Any, layers: Any) -> None:
     """Change the class of each parent of these layers that has anything to fuse."""
     for module in model.modules():
         if any(child in layers for child in module._modules.values()) and _may_subclass(module):
-            if not isinstance(module, Fused) and (plan := Plan(module, type(module).forward)).fusions:
+            if not isinstance(module, Fused) and (plan := FusionPlan(module, type(module).forward)).fusions:
                 module.__class__, module._fusion_plan = _fused_class(module.__class__), plan
             if isinstance(module, Fused):
                 module._foresee_fusions()

@@ -65,7 +65,7 @@ def trace(module: Any, forward: Callable[..., Any]) -> Trace | None:
 
         return call
 
-    class StandIn:
+    class ModuleStandIn:
         __slots__ = ()
 
         def __getattr__(self, name: str) -> Any:
@@ -87,7 +87,7 @@ def trace(module: Any, forward: Callable[..., Any]) -> Trace | None:
     try:
         if not _is_self_contained(forward):
             return None
-        result = forward(StandIn(), tracer.create_proxy("placeholder", "x", (), {}))
+        result = forward(ModuleStandIn(), tracer.create_proxy("placeholder", "x", (), {}))
         tracer.graph.output(tracer.create_arg(result))
     except Exception:  # Whatever the reason, the module then runs as it is written.
         return None

@@ -12,7 +12,7 @@ from anygemm.torch import operators, products
 from anygemm.torch.fusing.trust import Trust, is_inference
 from anygemm.torch.holder import autocast, is_bare
 from anygemm.torch.linear import Linear
-from anygemm.torch.products import Form
+from anygemm.torch.products import LayerForm
 from anygemm.torch.weights import half_layout, halves_of
 
 
@@ -22,7 +22,7 @@ class Fusion:
     def __init__(self, names: Sequence[str]) -> None:
         self.names, self.trust = tuple(names), Trust()
 
-    def weights_in(self, module: Any) -> tuple[Form, list[Any]] | None:
+    def weights_in(self, module: Any) -> tuple[LayerForm, list[Any]] | None:
         """The form and the arguments after the input, or None if the layers must run by themselves."""
         layouts, first = [], module._modules[self.names[0]]
         arguments: list[Any] = []
@@ -33,7 +33,7 @@ class Fusion:
                 return None
             layouts.append(layer._layout)
             arguments += layer._parameters["bias"], *arrays
-        return Form(tuple(layouts), first._activations), arguments
+        return LayerForm(tuple(layouts), first._activations), arguments
 
     def takes(self, module: Any, x: Any, weights: Sequence[Any]) -> bool:
         """Whether the input suits. Any other goes to the layers, which say what is wrong with it."""
@@ -48,7 +48,7 @@ class Fusion:
 class Siblings(Fusion):
     """Layers such as q, k and v, each with a result of its own."""
 
-    def weights_in(self, module: Any) -> tuple[Form, list[Any]] | None:
+    def weights_in(self, module: Any) -> tuple[LayerForm, list[Any]] | None:
         found = super().weights_in(module)
         return found if found and _is_quantized_alike(found[0]) else None
 
@@ -96,7 +96,7 @@ class Activated(Fusion):
         super().__init__(names)
         self._activation, self._applies, self._gate_half = activation, applies, gate_half
 
-    def weights_in(self, module: Any) -> tuple[Form, list[Any]] | None:
+    def weights_in(self, module: Any) -> tuple[LayerForm, list[Any]] | None:
         found = None if self.trust.verdict is False else super().weights_in(module)
         if not found or (isinstance(self._applies, str) and not is_bare(module._modules[self._applies])):
             return None
@@ -105,9 +105,9 @@ class Activated(Fusion):
             return as_gated(layouts[0], activations, self._activation, arguments, self._gate_half)
         if len(layouts) == 2 and (layouts[0] != layouts[1] or arguments[len(arguments) // 2] is not None):
             return None  # A gate has no bias.
-        return Form(layouts, activations, self._activation), arguments
+        return LayerForm(layouts, activations, self._activation), arguments
 
-    def run(self, module: Any, found: tuple[Form, list[Any]], x: Any) -> Any:
+    def run(self, module: Any, found: tuple[LayerForm, list[Any]], x: Any) -> Any:
         """The result, given what `weights_in` found."""
         form, weights = found
         if not self.takes(module, x, weights):
@@ -125,13 +125,13 @@ class Activated(Fusion):
 
 def as_gated(
     layout: str, activations: str | None, activation: Activation, arguments: Sequence[Any], gate_half: int
-) -> tuple[Form, list[Any]] | None:
+) -> tuple[LayerForm, list[Any]] | None:
     """The form and the arguments for one weight that holds both a gate and what it multiplies."""
     (bias, *arrays), half = arguments, _half_layout(layout)
     if half is None or bias is not None:
         return None
     halves = halves_of(arrays)
-    return Form((half, half), activations, activation), [None, *halves[1 - gate_half], None, *halves[gate_half]]
+    return LayerForm((half, half), activations, activation), [None, *halves[1 - gate_half], None, *halves[gate_half]]
 
 
 @torch.compiler.assume_constant_result
@@ -139,7 +139,7 @@ def _half_layout(layout: str) -> str | None:
     return half_layout(layout)
 
 
-def _is_quantized_alike(form: Form) -> bool:
+def _is_quantized_alike(form: LayerForm) -> bool:
     return form.activations is None or _have_one_block(form.activations, *form.layouts)
 
 

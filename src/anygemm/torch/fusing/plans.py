@@ -17,7 +17,7 @@ from anygemm.torch.linear import Linear
 from anygemm.torch.products import MOST_WEIGHTS
 
 
-class Plan:
+class FusionPlan:
     """It serves while the module keeps its `forward`, its kinds of children and the attributes that were read."""
 
     def __init__(self, module: Any, forward: Callable[..., Any]) -> None:

@@ -12,7 +12,7 @@ from anygemm.torch.fusing.graphs import activation_of
 from anygemm.torch.fusing.kinds import as_gated
 from anygemm.torch.fusing.trust import Trust, is_inference
 from anygemm.torch.holder import Holder, autocast, is_bare
-from anygemm.torch.products import Form
+from anygemm.torch.products import LayerForm
 
 
 class _FirstProduct:
@@ -42,7 +42,7 @@ def whole_layer(module: Any, x: Any, chosen: Any, shares: Any) -> Any:
 
     fused, epilogue = None, _first_product(module)
     if epilogue and (name := epilogue.activation):
-        plain = Form(form.layouts, form.activations, name), weights
+        plain = LayerForm(form.layouts, form.activations, name), weights
         fused = as_gated(form.layouts[0], form.activations, name, weights, 0) if module.has_gate else plain
     if epilogue and fused:
         together = fused
@@ -54,12 +54,12 @@ def whole_layer(module: Any, x: Any, chosen: Any, shares: Any) -> Any:
     return operators.from_experts(last[0], *sorted_rows, shares, *last[1]).to(x.dtype)
 
 
-def _weight(module: Any, name: str) -> tuple[Form, list[Any]] | None:
+def _weight(module: Any, name: str) -> tuple[LayerForm, list[Any]] | None:
     stack = module._modules.get(name)
     if not isinstance(stack, Holder) or (arrays := stack._bare_arrays()) is None:
         return None
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
-    return Form((stack._layout,), stack._activations), [bias, *arrays]
+    return LayerForm((stack._layout,), stack._activations), [bias, *arrays]
 
 
 def _are_usual(x: Any, chosen: Any, shares: Any) -> bool:

@@ -14,7 +14,7 @@ from transformers.cache_utils import DynamicCache
 from anygemm.errors import InvalidProblem
 from anygemm.formats.storage import round_up
 from anygemm.torch.fingerprints import fingerprint
-from anygemm.torch.hub.steps import Step, cache_argument
+from anygemm.torch.hub.steps import DecoderStep, cache_argument
 from anygemm.torch.pretrained import pretrained_in
 
 _MOST_STEPS = 4
@@ -33,7 +33,7 @@ class _Kept:
 
     def __init__(self, fingerprint: Any) -> None:
         self.fingerprint = fingerprint
-        self.steps: list[tuple[Hashable, Step]] = []  # The last to be used is last.
+        self.steps: list[tuple[Hashable, DecoderStep]] = []  # The last to be used is last.
         self.refused: set[Hashable] = set()
 
 
@@ -126,7 +126,7 @@ class Replay:
         self._kept.steps.append((self._key, self._step))
         del self._kept.steps[:-_MOST_STEPS]
 
-    def _take(self, length: int, least: int | None = None) -> Step:
+    def _take(self, length: int, least: int | None = None) -> DecoderStep:
         """The shortest step that is long enough. Only one thread can remove it from the list."""
         length = max(length, least or 0)
         fitting = [each for each in self._kept.steps if each[0] == self._key and each[1].length >= length]
@@ -136,7 +136,7 @@ class Replay:
                 return each[1]
         del self._kept.steps[: 1 - _MOST_STEPS]
         rounded = min(max(1 << (length - 1).bit_length(), _LEAST_LENGTH), round_up(length, _LARGEST_GROWTH))
-        return Step(self._model, self._key[0], length if length == least else rounded)
+        return DecoderStep(self._model, self._key[0], length if length == least else rounded)
 
     def _grow(self) -> None:
         old, new = self._step, self._take(self._filled + 1)

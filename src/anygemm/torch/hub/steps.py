@@ -64,7 +64,7 @@ class _StepLayer(StaticLayer):
         return self.keys.index_copy_(2, place, key_states), self.values.index_copy_(2, place, value_states)
 
 
-class Step:
+class DecoderStep:
     """A cache of some length, and once it is captured, the graph that adds a token to it and leaves `logits`."""
 
     def __init__(self, model: Any, rows: int, length: int) -> None:

@@ -7,7 +7,8 @@
 
 // LINES rows of a, or columns of b, over DEPTH elements of K. Loads are UNIT bytes wide, along the axis ALONG.
 // Lines past the edge repeat the last one, unless the loads run along them: then there are none.
-template <class F, int LINES, Along ALONG, int UNIT> class Patch {
+// A thread that streams rows of its own asks L2 for what lies AHEAD bytes on, since it has too few loads in flight.
+template <class F, int LINES, Along ALONG, int UNIT, int AHEAD> class Patch {
   static constexpr int RUN = ALONG == Along::K ? DEPTH : ALONG == Along::LINES ? LINES : 1;
   static constexpr int STARTS = ALONG == Along::LINES ? 1 : LINES;
 
@@ -33,6 +34,11 @@ template <class F, int LINES, Along ALONG, int UNIT> class Patch {
     }
   }
 
+  INLINE void prefetch(i64 first, i64 end) const {
+    if (AHEAD > 0 && first * F::bytes % 128 == 0 && first + AHEAD / F::bytes < end)
+      UNROLL for (const char* start : starts) prefetch_line(start + first * F::bytes + AHEAD);
+  }
+
   INLINE auto at(int line, int k) const {
     if constexpr (ALONG == Along::K) return decode<F>(runs[line][0].get(k));
     else if constexpr (ALONG == Along::LINES) return decode<F>(runs[0][k].get(line));
@@ -40,8 +46,8 @@ template <class F, int LINES, Along ALONG, int UNIT> class Patch {
   }
 };
 
-using A = Patch<AFormat, ROWS, A_ALONG, A_UNIT>;
-using B = Patch<BFormat, COLUMNS, B_ALONG, B_UNIT>;
+using A = Patch<AFormat, ROWS, A_ALONG, A_UNIT, A_AHEAD>;
+using B = Patch<BFormat, COLUMNS, B_ALONG, B_UNIT, B_AHEAD>;
 using Sums = Sum[ROWS][COLUMNS];
 
 template <bool WHOLE> INLINE void multiply(Sums& sums, A& a, B& b, i64 first, int count) {
@@ -52,7 +58,10 @@ template <bool WHOLE> INLINE void multiply(Sums& sums, A& a, B& b, i64 first, in
 }
 
 INLINE void multiply_chain(Sums& sums, A& a, B& b, i64 first, i64 end) {
-  _Pragma("unroll 1") for (; first + DEPTH <= end; first += DEPTH) multiply<true>(sums, a, b, first, DEPTH);
+  _Pragma("unroll 1") for (; first + DEPTH <= end; first += DEPTH) {
+    a.prefetch(first, end), b.prefetch(first, end);
+    multiply<true>(sums, a, b, first, DEPTH);
+  }
   if (HAS_TAIL && first < end) multiply<false>(sums, a, b, first, end - first);
 }
 
