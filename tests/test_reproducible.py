@@ -227,6 +227,21 @@ def test_wide_integers_through_planes(rng, device, a, b):
         np.testing.assert_array_equal(ag.matmul(x.T, y, device=device), expected)
 
 
+def test_a_large_complex64_product_takes_planes_unless_its_rows_must_not_depend_on_m():
+    def takes_planes(size, **options):
+        descriptor = ag.GemmDescriptor(size, size, size, "complex64", "complex64")
+        return "int8 products" in str(ag.GemmPlan.select(descriptor, "sm_90", ag.Preference(**options)).sku.passes)
+
+    assert [takes_planes(2048), takes_planes(256), takes_planes(2048, batch_invariant=True)] == [True, False, False]
+
+
+@pytest.mark.gpu
+def test_complex64_through_planes_by_default(rng):
+    with taking_planes():
+        plan = check_product(rng, "complex64", "complex64", 150, 130, 333, device="cuda", epilogue=("alpha", "bias"))
+    assert any("int8 products" in each for each in plan.sku.passes)
+
+
 @pytest.mark.parametrize(("name", "products"), [("int16", 4), ("int32", 10), ("int64", 18)])
 def test_wide_integers_take_planes_only_where_those_are_faster(name, products):
     def passes(*shape):
