@@ -36,19 +36,23 @@ _PACKAGES = (
     "faiss-cpu",
     "onnxruntime",
 )
-_HEADLINES = {
-    "bin 8192x8192x65536": "1-bit, 8192x8192x65536; the peer has the bits unpacked",
-    "int8 8192x8192x8192": "int8, 8192³",
-    "e4m3 8192x8192x8192": "e4m3, 8192³",
-    "bfloat16 8192x8192x8192": "bfloat16, 8192³",
-    "bfloat16 4095x4097x4099": "bfloat16, 4095x4097x4099",
-    "reproducible float32 8192x8192x8192 nt": "float32, 8192³, with the same bits on every machine",
-    "scaled bfloat16 x int4/128 1x14336x4096": "bfloat16 x int4 weights, 1x14336x4096",
-    "model Llama 3 8B, 32 layers, int4: model.generate, 32 tokens": "A token of Llama 3 8B in int4, by `generate`",
-    "model Llama 3 8B, 32 layers, int4: ag.torch.generate, 128 tokens": "Both models by `ag.torch.generate`",
-    "search hamming top-10 4096x1048576x1024": "Hamming top-10 of 4,096 queries in 2^20 rows of 1,024 bits",
-    "bfloat16 64x64x64 host time": "Host time of a repeated small call",
+# The cases that stand under each of the README's examples.
+_GAINS = {
+    "multiplying": {
+        "int8 8192x8192x8192": "int8, 8192³",
+        "scaled bfloat16 x int4/128 1x14336x4096": "bfloat16 by int4 weights, 1x14336x4096",
+    },
+    "a model": {
+        "model Llama 3 8B, 32 layers, int4: ag.torch.generate, 128 tokens": "Llama 3 8B's shapes",
+        "model Llama 3 8B, 32 layers, int4: model.generate, 32 tokens": "The same by `model.generate`",
+    },
+    "searching": {
+        "search float32 cosine top-10 1024x1048576x768 Index": "1,024 queries in 2^20 rows of 768 floats",
+        "search hamming top-10 4096x1048576x1024": "4,096 queries in 2^20 rows of 1,024 bits",
+    },
+    "reproducing": {"reproducible float32 8192x8192x8192 nt": "8192³"},
 }
+_UNMEASURED = "These cases have not been measured."
 _CLEAR_LOSS = 0.95  # The README names only the losses that are well past the spread between runs.
 
 
@@ -59,7 +63,7 @@ def publish(root: Path) -> None:
     machines = {path.stem: read_results(path) for path in sorted(folder.glob("*.json"))}
     gpu, cpus = machines["h100"], [results for results in machines.values() if results["device"] == "cpu"]
     parts: dict[str, Callable[[], str]] = {
-        "headlines": partial(_headlines, gpu),
+        **{f"gain of {job}": partial(_gains, gpu, labels) for job, labels in _GAINS.items()},
         "clear losses": partial(_clear_losses, gpu, cpus),
         "gpu": partial(_heading, gpu),
         **{kind: partial(_cases, _of_kind(gpu, kind)) for kind in ("products", *_KINDS)},
@@ -74,14 +78,21 @@ def publish(root: Path) -> None:
         page.write_text(text, encoding="utf-8")
 
 
-def _headlines(gpu: Record) -> str:
+def _gains(gpu: Record, labels: dict[str, str]) -> str:
+    def line(label: str, record: Record | None) -> str:
+        if record is None:
+            return f"- {label}: not measured."
+        if "generate" not in record["case"]:
+            return f"- {label}: **{_ratio(record)}** {record['peer']}."
+        ours, peer = (_speed(record, record[key]) for key in ("seconds", "peer_seconds"))
+        return f"- {label}: {ours}, **{_ratio(record)}** the {peer} of bfloat16 in the same loop."
+
     records = {record["case"]: record for record in gpu["cases"] if record["ratio"]}
-    rows = [
-        (label, _time(record), f"{record['ratio']:.2f}x {record['peer']}")
-        for name, label in _HEADLINES.items()
-        if (record := records.get(name))
-    ]
-    return _table(("Work on an H100", ">Time", "Speed"), rows)
+    return "\n".join(line(label, records.get(name)) for name, label in labels.items())
+
+
+def _speed(record: Record, seconds: float | None) -> str:
+    return f"{1 / seconds:.0f} tokens/s" if seconds and "generate" in record["case"] else duration(seconds)
 
 
 def _clear_losses(gpu: Record, cpus: list[Record]) -> str:
@@ -129,27 +140,25 @@ def _cases(records: list[Record]) -> str:
         ">Ratio": _ratio,
         ">Target": _target,
     }
+    if not records:
+        return _UNMEASURED
     shown = {heading: cell for heading, cell in cells.items() if any(map(cell, records))}
     return _table(list(shown), [[cell(record) for cell in shown.values()] for record in records])
 
 
 def _models(records: list[Record]) -> str:
     """Both sides' speeds, since much of a replayed step's gain is not the format's."""
-
-    def speed(record: Record, seconds: float | None) -> str:
-        return f"{1 / seconds:.0f} tokens/s" if seconds and "generate" in record["case"] else duration(seconds)
-
     rows = [
         (
             each["case"],
-            speed(each, each["seconds"]),
-            speed(each, each["peer_seconds"]),
+            _speed(each, each["seconds"]),
+            _speed(each, each["peer_seconds"]),
             _ratio(each),
             _target(each),
         )
         for each in records
     ]
-    return _table(("Case", ">Quantized", ">bfloat16", ">Ratio", ">Target"), rows)
+    return _table(("Case", ">Quantized", ">bfloat16", ">Ratio", ">Target"), rows) if rows else _UNMEASURED
 
 
 def _suites(gpu: Record) -> str:
@@ -202,7 +211,7 @@ def _misses(machines: list[Record]) -> str:
         for record in (*results["suites"], *results["cases"])
         if record["meets_target"] is False
     ]
-    return _table(("Case", "On", "Peer", ">Ratio", ">Target"), rows)
+    return _table(("Case", "On", "Peer", ">Ratio", ">Target"), rows) if rows else _UNMEASURED
 
 
 def _losses(machines: list[Record]) -> str:
