@@ -12,7 +12,7 @@ from anygemm.errors import InvalidProblem
 from anygemm.product.call import ARGUMENTS, PRODUCTS, Options, multiply, prepare_product
 from anygemm.product.plan import GemmPlan
 from anygemm.runtime.cache import CALLS
-from anygemm.runtime.following import compile_call, follow, is_compiling
+from anygemm.runtime.following import compile_call, follow, is_compiling, untraced
 from anygemm.tensors.tensor import Tensor
 
 _repeat = PRODUCTS.repeat
@@ -107,6 +107,7 @@ def _by_name(arguments: tuple[Any, ...], alpha: Any, beta: Any, options: tuple[A
     return "matmul" if named["offsets"] is None else "grouped_matmul", named
 
 
+@untraced
 def plan(
     a: Any,
     b: Any,

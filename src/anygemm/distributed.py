@@ -26,6 +26,7 @@ from anygemm.errors import Error, InvalidProblem, Unsupported
 from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
 from anygemm.product.shapes import result_shape
+from anygemm.runtime.following import untraced
 from anygemm.runtime.site import Site, to_host
 from anygemm.search import calls
 from anygemm.search.chunks import row_count, take_rows
@@ -57,6 +58,7 @@ class _Share(NamedTuple):
     has_ids: bool = False
 
 
+@untraced
 def topk(
     queries: Any,
     shard: Any,
@@ -113,6 +115,7 @@ def topk(
     return _deliver(best_scores, own.lead), _deliver(describe(indices.view(shape), "indices"), own.lead)
 
 
+@untraced
 def matmul(
     a: Any,
     b: Any,

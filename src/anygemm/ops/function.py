@@ -10,6 +10,7 @@ from typing import Any, Generic, ParamSpec, Protocol
 from anygemm.contract.sku import KernelSku
 from anygemm.formats.storage import Storage
 from anygemm.product.guarantee import PrecisionGuarantee
+from anygemm.runtime.following import untraced
 
 Arguments = ParamSpec("Arguments")
 
@@ -43,9 +44,11 @@ class Function(Generic[Arguments]):
         self._request = request
         self.__module__, self.__doc__ = "anygemm.ops", doc or request.__doc__
 
+    @untraced
     def __call__(self, *arguments: Arguments.args, **options: Arguments.kwargs) -> Any:
         return self._request(*arguments, **options).run()
 
+    @untraced
     def plan(self, *arguments: Arguments.args, **options: Arguments.kwargs) -> Plan:
         """The `sku` and `precision_guarantee` of the call with these arguments. It computes nothing."""
         return self._request(*arguments, **options).plan()

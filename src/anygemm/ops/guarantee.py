@@ -16,6 +16,7 @@ from anygemm.formats.table import Format
 from anygemm.ops import host
 from anygemm.ops.descriptor import OpDescriptor
 from anygemm.product.guarantee import PrecisionGuarantee, exact_values
+from anygemm.runtime.following import untraced
 
 Bound = NDArray[np.float64]
 
@@ -34,6 +35,7 @@ class OperationGuarantee(PrecisionGuarantee):
     _shapes: tuple[tuple[int, ...], ...] = field(repr=False)
     _bound_of: Callable[..., Bound] = field(repr=False, compare=False)
 
+    @untraced
     def error_bound(self, *arrays: Any, **options: Any) -> Bound:
         """The most that each element can differ from the exact result; infinite where a step may overflow.
 

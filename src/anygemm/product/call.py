@@ -32,6 +32,7 @@ from anygemm.product.shapes import arrange, result_shape, simplifications, swaps
 from anygemm.runtime.cache import cached
 from anygemm.runtime.calls import Call
 from anygemm.runtime.devices import choose_device, common_device
+from anygemm.runtime.following import untraced
 from anygemm.runtime.paths import Ladder, Path
 from anygemm.runtime.site import Site
 
@@ -52,6 +53,7 @@ class Options(NamedTuple):
     preference: object = None
 
 
+@untraced
 def multiply(arguments: tuple[Any, ...], alpha: Any, beta: Any, options: Options, wrap: Wrap) -> Any:
     """Run a product that `PRODUCTS.repeat` could not, and have it take the next one."""
     product, buffers, *scalars = prepare_product(arguments, alpha, beta, options, wrap)

@@ -16,6 +16,7 @@ from anygemm.contract.fields import grown
 from anygemm.contract.scaling import Scaling
 from anygemm.errors import InvalidProblem
 from anygemm.formats.table import Format
+from anygemm.runtime.following import untraced
 from anygemm.runtime.site import to_host
 
 
@@ -39,6 +40,7 @@ class PrecisionGuarantee:
     _relative_sum_error: float = field(repr=False)
     _flushes_subnormals: bool = field(default=False, repr=False)
 
+    @untraced
     def error_bound(
         self,
         a: Any,

@@ -25,6 +25,7 @@ from anygemm.product.shapes import arrange, simplifications, swaps_operands
 from anygemm.runtime.cache import cached
 from anygemm.runtime.calls import Call
 from anygemm.runtime.devices import Device, parse_device, require_gpu, stream_handle
+from anygemm.runtime.following import untraced
 
 _NO_PREFERENCE = Preference()
 
@@ -40,6 +41,7 @@ class GemmPlan:
         self._descriptor, self._device, self._preference, self._program = descriptor, device, preference, program
 
     @classmethod
+    @untraced
     def select(cls, descriptor: GemmDescriptor, device: str = "cpu", preference: Preference | None = None) -> GemmPlan:
         """Choose kernels, launching nothing.
 
@@ -85,6 +87,7 @@ class GemmPlan:
     def __repr__(self) -> str:
         return f"GemmPlan({self._product()}, {self.sku})"
 
+    @untraced
     def can_implement(self, args: GemmArgs) -> bool:
         """Whether `run` accepts these arguments, given enough workspace. `run` raises the reason if not."""
         try:
@@ -93,6 +96,7 @@ class GemmPlan:
             return False
         return True
 
+    @untraced
     def run(self, args: GemmArgs, workspace: Any = None, stream: Any = None) -> None:
         """Check the arguments and write `args.out`, allocating nothing.
 

@@ -17,6 +17,7 @@ _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 _modules = sys.modules
+_FRAME_HOOK = "torch._C._dynamo.eval_frame"
 
 
 def is_compiling() -> bool:
@@ -24,6 +25,34 @@ def is_compiling() -> bool:
     return "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling()
 
 
+def _is_watched() -> bool:
+    """Whether `torch.compile` is reading this code, or would read what it calls, as it does after a graph break."""
+    return "torch._dynamo" in _modules and (
+        _modules["torch"].compiler.is_dynamo_compiling() or _modules[_FRAME_HOOK].get_eval_frame_callback() is not None
+    )
+
+
+def untraced(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """`torch.compiler.disable`, with no need of PyTorch: a compiled caller breaks its graph, and makes the call."""
+
+    @functools.wraps(function)
+    def call(*values: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
+        if not _is_watched():
+            return function(*values, **options)
+        if is_compiling():  # All such functions share this code, which would soon pass the limit on compiling again.
+            _modules["torch._dynamo"].skip_frame()
+        hook = _modules[_FRAME_HOOK].set_eval_frame(None)
+        try:
+            return function(*values, **options)
+        finally:
+            _modules[_FRAME_HOOK].set_eval_frame(hook)
+
+    # The marks that keep Dynamo from inlining it, and that `fullgraph=True` then reports.
+    vars(call).update(_torchdynamo_disable=True, _torchdynamo_disable_msg="anygemm runs this call outside the graph")
+    return call
+
+
+@untraced
 def follow(framework: str, name: str, arguments: dict[str, Any]) -> Any:
     """The public function `name`, as "torch" or "jax" runs it."""
     return _framework(framework).call(name, {key: value for key, value in arguments.items() if value is not None})
@@ -56,8 +85,10 @@ def followed(name: str) -> Callable[[Callable[_Parameters, _Result]], Callable[_
 
         @functools.wraps(function)
         def call(*values: Any, **options: Any) -> Any:
-            if is_compiling() and len(values) <= len(positional):
-                return compile_call(name, dict(zip(positional, values, strict=False)) | options)
+            if _is_watched():
+                if is_compiling() and len(values) <= len(positional):
+                    return compile_call(name, dict(zip(positional, values, strict=False)) | options)
+                return unwatched(*values, **options)
             try:
                 return function(*values, **options)
             except NeedsFramework as need:
@@ -65,6 +96,7 @@ def followed(name: str) -> Callable[[Callable[_Parameters, _Result]], Callable[_
             return follow(framework, name, dict(zip(positional, values, strict=False)) | options)
 
         call.__module__ = "anygemm"  # Where a pickle finds it.
+        unwatched = untraced(call)
         return call
 
     return decorate

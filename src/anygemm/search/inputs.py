@@ -181,5 +181,5 @@ def warn_of_counts(arguments: Mapping[str, Rows], metric: Metric, *, waits: bool
             f"{name} is plain uint{raw_bits} and holds only small numbers, which {metric} reads as {raw_bits} packed "
             f"bits each. If they are counts, use ag.cast({name}, 'bin') for one bit where a count is not 0; if they "
             f"are packed bits, say so with ag.view({name}, 'bin')",
-            stacklevel=6 if "queries" in arguments else 3,
+            stacklevel=6 if "queries" in arguments else 4,
         )

@@ -14,6 +14,7 @@ from anygemm.contract.metrics import MetricName
 from anygemm.errors import InvalidProblem
 from anygemm.formats.storage import Storage
 from anygemm.runtime.devices import common_device
+from anygemm.runtime.following import untraced
 from anygemm.runtime.site import Site
 from anygemm.search import chunks
 from anygemm.search.chunks import chunks_of, row_count, take_rows
@@ -24,6 +25,7 @@ from anygemm.search.stretches import Stretch
 from anygemm.search.unfused import write_scores
 
 
+@untraced
 def pairwise(a: Any, b: Any, *, metric: MetricName, out: Any = None, device: Any = None) -> Any:
     """The score of each row of `a` with each row of `b`.
 

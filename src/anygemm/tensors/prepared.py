@@ -17,6 +17,7 @@ from anygemm.errors import InvalidProblem
 from anygemm.formats.storage import Storage, round_up
 from anygemm.formats.strides import broadcast
 from anygemm.formats.table import Format
+from anygemm.runtime.following import untraced
 from anygemm.runtime.site import Site, host_buffer, to_host
 from anygemm.tensors.casting import copy_beside, from_host
 from anygemm.tensors.tensor import Matrices
@@ -34,6 +35,7 @@ class Prepared(Matrices):
         return sum(describe(array, "tensor").storage.extent[1] for array in (self._array, *self._parts.values()))
 
 
+@untraced
 def prepare(tensor: Any) -> Prepared:
     """Copy a weight `[..., N, K]`, a Tensor or a plain array, into the kernels' own layout.
 

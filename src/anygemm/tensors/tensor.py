@@ -14,7 +14,7 @@ from anygemm.contract.scaling import PARTS
 from anygemm.errors import Error, InvalidProblem
 from anygemm.formats.table import Format
 from anygemm.product.call import PRODUCTS, Options, multiply
-from anygemm.runtime.following import followed
+from anygemm.runtime.following import followed, untraced
 from anygemm.runtime.site import to_host
 from anygemm.tensors.slicing import take_first_axis
 
@@ -46,6 +46,7 @@ class Matrices(Coded):
     def __rmatmul__(self, other: Any) -> Any:
         return _matmul(other, self)
 
+    @untraced
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise InvalidProblem("copy is False, but a Tensor's values must be decoded; use .data for its bits")
