@@ -10,7 +10,7 @@ from anygemm.contract.accuracy import Accuracy
 from anygemm.contract.descriptor import FactorEpilogue, GemmDescriptor, changed
 from anygemm.contract.layout import Layout
 from anygemm.contract.operand import Operand, Operands
-from anygemm.contract.program import Binding, Program
+from anygemm.contract.program import Binding, Program, shared_scratch
 from anygemm.contract.rows import Formula
 from anygemm.contract.scaling import PARTS
 from anygemm.contract.sku import KernelSku
@@ -55,9 +55,7 @@ class GatedProgram(Program[None]):
 
     @property
     def scratch(self) -> dict[str, int]:
-        first, second = self._first.scratch, self._second.scratch
-        shared = {name: max(first.get(name, 0), second.get(name, 0)) for name in first | second}
-        return shared | {"ungated": self._ungated.extent[1]}
+        return shared_scratch(self._first.scratch, self._second.scratch) | {"ungated": self._ungated.extent[1]}
 
     def bind(self, operands: Operands, rows: Formula | None = None) -> Binding:
         ungated = Operand(broadcast(self._ungated, operands["out"].storage.shape))

@@ -13,7 +13,7 @@ from anygemm.contract.accuracy import Accuracy
 from anygemm.contract.descriptor import GemmDescriptor, changed
 from anygemm.contract.layout import FULL_ALIGNMENT, Layout
 from anygemm.contract.operand import Operand, Operands
-from anygemm.contract.program import Binding, Program, Step
+from anygemm.contract.program import Binding, Program, Step, shared_scratch
 from anygemm.contract.rows import Formula
 from anygemm.contract.sku import KernelSku
 from anygemm.errors import Unsupported
@@ -91,8 +91,7 @@ class PanelledProgram(Program[None], Generic[_Panel]):
 
     @property
     def scratch(self) -> dict[str, int]:
-        each = [panel.scratch for panel, _ in self.panels]
-        return {name: max(other.get(name, 0) for other in each) for scratch in each for name in scratch}
+        return shared_scratch(*(panel.scratch for panel, _ in self.panels))
 
     def bind(self, operands: Operands, rows: Formula | None = None) -> Binding:
         steps: list[Step] = []

@@ -104,8 +104,7 @@ class Binding(NamedTuple):
 
     def then_reusing(self, other: Binding) -> Binding:
         """The same, where neither needs what the other leaves in scratch slots of the same name."""
-        sizes = {name: max(size, self.scratch.get(name, 0)) for name, size in other.scratch.items()}
-        return Binding((*self.steps, *other.steps), {**self.scratch, **sizes})
+        return Binding((*self.steps, *other.steps), shared_scratch(self.scratch, other.scratch))
 
     def renamed(self, names: Mapping[str, str]) -> Binding:
         """The same steps on other slots."""
@@ -174,6 +173,11 @@ class Program(Generic[Frame]):
         """
         frame = self.frame(operands, rows)
         return Binding([step for each in self.passes for step in each.bind(frame)], self.scratch)
+
+
+def shared_scratch(*needs: Mapping[str, int]) -> dict[str, int]:
+    """The bytes of each scratch slot, for programs that use them one after another."""
+    return {name: max(other.get(name, 0) for other in needs) for each in needs for name in each}
 
 
 def lay_out(scratch: Mapping[str, int]) -> tuple[dict[str, int], int]:

@@ -15,7 +15,7 @@ from anygemm.contract.descriptor import GemmDescriptor, ResidueEpilogue
 from anygemm.contract.layout import FULL_ALIGNMENT, Layout
 from anygemm.contract.operand import Operand, Operands
 from anygemm.contract.panels import Panel
-from anygemm.contract.program import Binding, Program, Step
+from anygemm.contract.program import Binding, Program, Step, shared_scratch
 from anygemm.contract.residues import Plane, Products, planes_for
 from anygemm.contract.sku import KernelSku, gemm_sku
 from anygemm.formats.storage import Storage, round_up
@@ -156,9 +156,7 @@ class WideProgram(Panel):
             arrays = {"planes": side.bytes, "copy": side.copy}
             arrays |= {"magnitudes": side.magnitudes, "lines": side.facts} if self.is_guarded else {}
             slots |= {f"{side.name}.{name}": _padded_bytes(each) for name, each in arrays.items() if each}
-        for program in self.int8_programs:
-            slots |= {name: max(size, slots.get(name, 0)) for name, size in program.scratch.items()}
-        return slots
+        return shared_scratch(slots, *(program.scratch for program in self.int8_programs))
 
     def bind_apart(self, operands: Operands) -> tuple[Binding, Binding]:
         for_a, for_b = (self.split(side, side.source(operands)) for side in self.sides)

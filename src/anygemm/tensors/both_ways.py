@@ -13,7 +13,7 @@ from anygemm.arrays.coded import adopt
 from anygemm.arrays.reading import Reading
 from anygemm.arrays.results import Output
 from anygemm.contract.layout import FULL_ALIGNMENT
-from anygemm.contract.program import Binding, Step
+from anygemm.contract.program import Binding
 from anygemm.formats.quantizing import Scheme
 from anygemm.formats.storage import Storage
 from anygemm.runtime.cache import cached
@@ -73,9 +73,8 @@ def _bind(scheme: Scheme, ways: Mapping[str, Storage], pointer: int, device: int
         alignment, architecture = math.gcd(FULL_ALIGNMENT, pointer), cuda.target_of(device).architecture
         if at_once := cuda.quantize_both_ways(scheme, arrays, alignment, architecture):
             return at_once
-    steps, scratch = list[Step](), dict[str, int]()
+    apart = Binding()
     for way, storage in ways.items():  # One after the other, so they share their scratch.
         binding = bind_quantizing(scheme, storage, pointer, device, None, way == _TURNED)
-        steps += binding.renamed({name: way + name for name in outputs_of(scheme, storage.shape)}).steps
-        scratch |= {name: max(size, scratch.get(name, 0)) for name, size in binding.scratch.items()}
-    return Binding(steps, scratch)
+        apart = apart.then_reusing(binding.renamed({name: way + name for name in outputs_of(scheme, storage.shape)}))
+    return apart
