@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from anygemm.contract.accuracy import Accuracy
+from anygemm.contract.accuracy import Accuracy, rounded_sum_error
 from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.operand import Operands
 from anygemm.contract.program import HostStep, Pass, Program, Step, run_on_host
@@ -87,12 +87,13 @@ class CpuProgram(HostProgram):
 
     @property
     def accuracy(self) -> Accuracy:
+        scaled_operands = bool(self._product.a_scaling) + bool(self._product.b_scaling)
         return Accuracy(
             descriptor=self._product,
             math_precision=self._engine.summary.math_precision,
             accumulator=self._engine.summary.accumulator,
             bit_stable=all(each.bit_stable for each in self._summaries),
-            relative_sum_error=_relative_sum_error(self._product),
+            relative_sum_error=rounded_sum_error(self._product, SCALE_ROUNDINGS * scaled_operands),
             flushes_subnormals=Format.bfloat16 in self._engine.summary.math_precision,
         )
 
@@ -183,14 +184,3 @@ def _choose(descriptor: GemmDescriptor, instruction_set: str) -> Engine | SmallE
         if use_blas:
             return BlasEngine(descriptor)
     return NestEngine(descriptor, instruction_set, streams=streams, transposed=streams and transposed)
-
-
-def _relative_sum_error(descriptor: GemmDescriptor) -> float:
-    """In any order, a term is rounded at most K times, and once more for each operand that the sum's format lacks."""
-    total = descriptor.sum_format
-    if total.is_integer:
-        return 0.0
-    parts = 2 if total.family == "complex" else 1
-    roundings = parts * descriptor.k + sum(not total.holds(each) for each in (descriptor.a_format, descriptor.b_format))
-    roundings += SCALE_ROUNDINGS * (bool(descriptor.a_scaling) + bool(descriptor.b_scaling))
-    return math.sqrt(parts) * math.expm1(min(roundings * 2.0**-total.precision, 700))
