@@ -10,7 +10,7 @@ import pytest
 from support.buffers import DEVICES, LAYOUTS, Guarded, host_values, on_device
 
 import anygemm as ag
-from anygemm.formats import quantizing
+from anygemm.formats import slabs
 
 F32 = np.float32
 RECIPES = {"mxfp4": ("e2m1", 32), "mxfp6": ("e2m3", 32), "mxfp8": ("e4m3", 32), "nvfp4": ("e2m1", 16)}
@@ -112,7 +112,7 @@ def test_recipes(recipe, axis):
 @pytest.mark.parametrize("block", [None, (1, -1), (-1, 1), (3, 5), (7, 48)])
 def test_blocks_that_span_slabs(block, monkeypatch):
     for elements in (16, 256, 2048):
-        monkeypatch.setattr(quantizing, "_SLAB_ELEMENTS", elements)
+        monkeypatch.setattr(slabs, "SLAB_ELEMENTS", elements)
         check(draw((3, 11, 70)), "e2m3", block=block)
         check(draw((3, 11, 70)), "uint4", block=block, zero_point=True)
 

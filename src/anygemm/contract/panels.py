@@ -17,6 +17,7 @@ from anygemm.contract.program import Binding, Program, Step, shared_scratch
 from anygemm.contract.rows import Formula
 from anygemm.contract.sku import KernelSku
 from anygemm.errors import Unsupported
+from anygemm.formats.slabs import cut_out
 from anygemm.formats.storage import Storage, round_up
 
 Sizes = tuple[int, ...]  # Of the batch axes, N and M, which is the order of the loops.
@@ -154,7 +155,5 @@ def _window(name: str, storage: Storage, first: Sequence[int], sizes: Sizes) -> 
     """One array's share of a panel, and its offset in bytes."""
     rows = (first[-1], sizes[-1]) if name in ("a", "out", "c") else (0, storage.shape[-2])
     columns = (0, storage.shape[-1]) if name == "a" else (first[-2], sizes[-2])
-    starts, shape = zip(*zip(first[:-2], sizes[:-2], strict=True), rows, columns, strict=True)
-    slots = storage._replace(shape=starts).slots
-    offset = sum(slot * stride for slot, stride in zip(slots, storage.strides, strict=True))
-    return storage._replace(shape=shape), offset
+    cuts = (*zip(first[:-2], sizes[:-2], strict=True), rows, columns)
+    return cut_out(storage, tuple(slice(start, start + size) for start, size in cuts))

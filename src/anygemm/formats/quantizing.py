@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -12,13 +11,12 @@ from numpy.typing import NDArray
 
 from anygemm.formats import codec, stochastic
 from anygemm.formats.packing import pack
+from anygemm.formats.slabs import Slab, slabs
 from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
 
 Floats = NDArray[np.float32]
-Slab = tuple[slice, ...]
 
-_SLAB_ELEMENTS = 1 << 16  # A slab's temporaries stay in the cache.
 _SMALLEST_NORMAL = 2.0**-126
 _EXPONENT_FIELD = 0x7F800000
 
@@ -117,12 +115,8 @@ class _Source:
         self._items = codec.read(storage, pointer) if is_stream else codec.slots_at(storage, pointer)
 
     def __iter__(self) -> Iterator[tuple[Slab, Floats]]:
-        storage, room, cuts = self._storage, _SLAB_ELEMENTS, []
-        for size in reversed(storage.shape):
-            step = max(min(size, room), 1)
-            cuts.append([slice(start, min(start + step, size)) for start in range(0, size, step)])
-            room //= step
-        for slab in itertools.product(*reversed(cuts)):
+        storage = self._storage
+        for slab in slabs(storage.shape):
             items = self._items[slab]
             values = codec.decode(items, storage.format) if storage.packed_axis is None else items
             yield slab, np.ascontiguousarray(values, np.float32)
