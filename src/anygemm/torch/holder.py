@@ -20,6 +20,7 @@ from anygemm.torch.weights import Weight, hold, read_layout, to_state
 
 BUFFERS = tuple(f"weight_{part}" for part in ARRAYS)
 _ALL_BUFFERS = (*BUFFERS, "weight_order")
+FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))  # What a layer takes and gives.
 
 
 class Holder(nn.Module):

@@ -14,14 +14,13 @@ from torch import nn
 from anygemm.errors import InvalidProblem
 from anygemm.tensors import quantize
 from anygemm.torch import operators, products
-from anygemm.torch.holder import BUFFERS, Holder, autocast
+from anygemm.torch.holder import BUFFERS, FLOATS, Holder, autocast
 from anygemm.torch.weights import from_numpy, hold
 
 # Looked up once, because each tenth of a microsecond shows in `forward`.
 _repeat, _arrays_in = products.LAYERS.repeat, operator.itemgetter(*BUFFERS)
 _is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-_FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 
 
 class _Caller(threading.local):
@@ -87,7 +86,7 @@ class Linear(Holder, nn.Linear):
         return f"{super().extra_repr()}, {self._details()}, activations={self.activations}"
 
     def _takes(self, x: Any) -> bool:
-        return bool(x.dtype in _FLOATS and x.ndim and x.shape[-1] == self.in_features)
+        return bool(x.dtype in FLOATS and x.ndim and x.shape[-1] == self.in_features)
 
     def _foresee(self) -> None:
         if self._like.is_cuda and self.weight_codes.is_cuda:
@@ -122,7 +121,7 @@ def _as_bias(bias: Any, outputs: int, device: Any) -> Any:
     if not isinstance(bias, nn.Parameter):
         values = from_numpy(bias) if isinstance(bias, np.ndarray) else torch.as_tensor(bias)
         bias = nn.Parameter(values.detach().to(device, copy=True), requires_grad=False)
-    if bias.shape != (outputs,) or bias.dtype not in _FLOATS or bias.device != device:
+    if bias.shape != (outputs,) or bias.dtype not in FLOATS or bias.device != device:
         raise InvalidProblem(
             f"bias is {bias.dtype} of shape {tuple(bias.shape)} on {bias.device}; use {outputs} floats on {device}"
         )

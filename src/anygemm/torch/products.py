@@ -97,10 +97,15 @@ def foresee(form: LayerForm, like: Any, *weights: Any) -> None:
 
 
 def activation_block(activations: str | None, layout: str) -> tuple[int, int] | None:
-    """One scale for each token, or for each of the weight's 2-D blocks along it. A recipe has its own."""
+    """The `block` with which a layer quantizes its input. A recipe has its own."""
     if activations is None or activations in RECIPES:
         return None
-    rows, columns = read_layout(layout)[0].block or (1, -1)
+    return block_beside(read_layout(layout)[0].block)
+
+
+def block_beside(weight_block: tuple[int, int] | None) -> tuple[int, int]:
+    """For what meets a weight: one scale for each token, or for each of the weight's 2-D blocks along it."""
+    rows, columns = weight_block or (1, -1)
     return 1, columns if rows > 1 else -1
 
 

@@ -9,6 +9,7 @@ from anygemm.errors import InvalidProblem
 from anygemm.formats.quantizing import RECIPES, Scheme
 from anygemm.tensors.quantization import read_scheme
 from anygemm.tensors.rounding import check_neighbours
+from anygemm.torch.products import block_beside
 
 # The spellings of the weights, the activations and the gradients, such as "e4m3 1 -1 nearest", or None for floats.
 Recipe = tuple[str, str | None, str | None]
@@ -24,10 +25,10 @@ def write_recipe(weights: Any, activations: Any, gradients: Any, block: Any, gra
         raise InvalidProblem("gradient_rounding is 'stochastic', but gradients is None; give them a format")
     sizes = read_scheme("int8", block, _ANY_MATRIX, False, False, None)[0].block
     for_weights = _spelled("weights", weights, sizes, "nearest")
-    rows, columns = scheme_of(for_weights).block
-    if block is not None and sizes not in ((rows, columns), (1, -1)):
+    own = scheme_of(for_weights).block
+    if block is not None and sizes not in (own, (1, -1)):
         raise InvalidProblem(f"block is {block}, but {weights} has blocks of its own; leave block out")
-    lines = 1, columns if rows > 1 else -1  # The rule of frozen layers, so that freezing changes no result.
+    lines = block_beside(own)  # The rule of frozen layers, so that freezing changes no result.
     return (
         for_weights,
         None if activations is None else _spelled("activations", activations, lines, "nearest"),

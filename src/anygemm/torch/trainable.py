@@ -10,11 +10,9 @@ from torch import nn
 from torch.autograd import forward_ad
 
 from anygemm.errors import InvalidProblem, Unsupported
-from anygemm.torch.holder import autocast
+from anygemm.torch.holder import FLOATS, autocast
 from anygemm.torch.recipe import options_of, write_recipe
 from anygemm.torch.three_products import three_products
-
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class TrainableLinear(nn.Linear):
@@ -66,9 +64,9 @@ def _check(x: Any, weight: Any, bias: Any) -> None:
         raise InvalidProblem(f"x is a {type(x).__name__}; use a torch.Tensor")
     if x.is_nested or x.layout is not torch.strided:
         raise InvalidProblem("x is a nested or sparse tensor; make it dense first")
-    if x.dtype not in _FLOATS or not x.ndim or x.shape[-1] != weight.shape[1]:
+    if x.dtype not in FLOATS or not x.ndim or x.shape[-1] != weight.shape[1]:
         raise InvalidProblem(f"x is {x.dtype} of shape {tuple(x.shape)}; use torch floats, [..., {weight.shape[1]}]")
-    if weight.dtype not in _FLOATS:
+    if weight.dtype not in FLOATS:
         raise InvalidProblem(f"the layer's weight is {weight.dtype}; a master weight needs floats of 16 bits or more")
     if x.device != weight.device:
         raise InvalidProblem(f"x is on {x.device}, but the layer's weight is on {weight.device}; move one of them")
