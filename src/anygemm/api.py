@@ -142,7 +142,7 @@ def get_num_threads() -> int:
 
 
 def set_instruction_set(name: str | None) -> None:
-    """Force the CPU kernels of one instruction set, such as "portable"; None restores the best that is here."""
+    """Force the CPU kernels of one instruction set, such as "portable"; None restores the default."""
     cpu.set_instruction_set(name)
     CALLS.clear()
 

@@ -254,9 +254,8 @@ def _nearest_in(format: Format) -> Callable[[float], float]:
         x = min(max(x, format.lowest), format.largest)
         least = min(abs(x - value) for _, value in finite)
         close = [(code, value) for code, value in finite if abs(x - value) <= least * (1 + 2.0**-40)]
-        return min(close, key=lambda each: (abs(Fraction(x) - Fraction(each[1])), each[0] if is_book else each[0] % 2))[
-            1
-        ]
+        ranked = ((abs(Fraction(x) - Fraction(value)), code if is_book else code % 2, value) for code, value in close)
+        return min(ranked, key=lambda each: each[:2])[2]
 
     def convert_one(x: float) -> float:
         if x != x:

@@ -1,4 +1,4 @@
-"""What the two engines share: their interface, and the cutting of a call into pieces that fit the workspace."""
+"""What the engines share: their interface, and the cutting of a call into pieces that fit the workspace."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ FIELDS = COLUMNS + 1 + len(_PART_FIELDS)
 
 
 class Summary(NamedTuple):
-    """What a engine tells the plan about itself."""
+    """What an engine tells the plan about itself."""
 
     architecture: str
     kernel: str

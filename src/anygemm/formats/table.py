@@ -187,7 +187,7 @@ class Format(enum.StrEnum, metaclass=_FormatLookup):
 
     @lazy
     def smallest_step(self) -> float:
-        """The largest power of two that divides every finite value; but for a code book, the least positive value."""
+        """The largest power of two that divides every finite value. Outside code books, the least positive value."""
         if self.is_integer:
             return 1.0
         if self._book:

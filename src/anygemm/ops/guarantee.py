@@ -62,7 +62,7 @@ def arithmetic(op: OpDescriptor) -> Format:
 
 
 def guarantee_of(op: OpDescriptor, shapes: tuple[tuple[int, ...], ...], on_host: bool) -> PrecisionGuarantee:
-    """What a op promises, for arguments of these shapes."""
+    """What an operation promises, for arguments of these shapes."""
     category, name = op.operation.category, op.operation.name
     format = host.accumulator(op) if on_host and category in ("scan", "atomic") else arithmetic(op)
     rounds = not op.out.format.is_integer

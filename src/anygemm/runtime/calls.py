@@ -60,9 +60,8 @@ class Call:
         stream: int | None = None,
     ) -> Any:
         """Queue the work on the buffer of each slot, and any "workspace". Results are arrays like `like`."""
-        made = [
-            result.new() for result in self.results.values()
-        ]  # Before binding, so that too much is refused at once.
+        # Before binding, so that too much is refused at once.
+        made = [result.new() for result in self.results.values()]
         if not self.library.has_memory:
             arrays = {slot: buffers[slot] for slot in self.slots} | dict(zip(self.results, made, strict=True))
             pointers = {**self.fixed, **{slot: each.pointer for slot, each in arrays.items()}}
