@@ -169,3 +169,12 @@ def test_a_large_array_is_searched_in_pieces_with_the_same_result(rng, monkeypat
             patch.setattr("anygemm.tensors.fitting._PIECE", 8 * INPUTS)
             found = ag.quantize(move(values), format, **options, method="search")
         np.testing.assert_array_equal(np.asarray(found), np.asarray(expected))
+
+
+@pytest.mark.parametrize("make", [ag.prepare, lambda weight: ag.cast(3 * weight, "int4", axis=0)])
+def test_a_large_tensor_that_cannot_be_sliced_is_searched_whole(rng, monkeypatch, make):
+    x = make(problem(rng)[0])
+    expected = ag.quantize(ag.dequantize(x), "int3", block=(1, 32), method="search")
+    monkeypatch.setattr("anygemm.tensors.fitting._PIECE", 3 * INPUTS)
+    found = ag.quantize(x, "int3", block=(1, 32), method="search")
+    np.testing.assert_array_equal(np.asarray(found), np.asarray(expected))

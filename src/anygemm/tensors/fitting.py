@@ -59,8 +59,8 @@ def fit_in_pieces(x: Any, first: Tensor, scheme: Scheme, searches: bool, hessian
     height = 1 if len(shape) > 2 else (first.block or (-1,))[0]
     step = max(_PIECE // max(math.prod(shape[1:]) * abs(height), 1), 1) * height
     is_coupled = rounding or (hessian is not None and len(describe(hessian, "hessian").storage.shape) > 1)
-    can_slice = home.library.name in LIBRARIES and hasattr(x, "shape") and len(shape) > first._transposed + 1
-    if is_coupled or not can_slice or not 0 < step < shape[0] or getattr(x, "block", None):
+    can_slice = home.library.name in LIBRARIES and len(shape) > first._transposed + 1
+    if is_coupled or not can_slice or not 0 < step < shape[0] or not _slices_anywhere(x):
         return fit(x, first, scheme, searches, hessian, **rounding)
     # A partial last block stays with whole ones, among which its sums have the same order.
     for start, end in itertools.pairwise([*range(0, shape[0] - height + 1, step), shape[0]]):
@@ -70,6 +70,13 @@ def fit_in_pieces(x: Any, first: Tensor, scheme: Scheme, searches: bool, hessian
         for name in new.parts.keys() & {"scale", "zero"}:
             Site.beside(home).copy(new.parts[name], place.parts[name])
     return first
+
+
+def _slices_anywhere(x: Any) -> bool:
+    """Whether `x[start:end]` takes any rows. A prepared weight takes none, and blocks or bytes may hold several."""
+    if not (hasattr(x, "shape") and hasattr(x, "__getitem__")) or getattr(x, "block", None):
+        return False
+    return describe(x, "x").storage.packed_axis != -len(x.shape)
 
 
 def fit(x: Any, first: Tensor, scheme: Scheme, searches: bool, hessian: Any = None, **rounding: Any) -> Tensor:
