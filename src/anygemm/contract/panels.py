@@ -13,10 +13,11 @@ from anygemm.contract.accuracy import Accuracy
 from anygemm.contract.descriptor import GemmDescriptor, changed
 from anygemm.contract.layout import FULL_ALIGNMENT, Layout
 from anygemm.contract.operand import Operand, Operands
-from anygemm.contract.program import Binding, Program, Step
+from anygemm.contract.program import Binding, Program, Step, shared_scratch
 from anygemm.contract.rows import Formula
 from anygemm.contract.sku import KernelSku
 from anygemm.errors import Unsupported
+from anygemm.formats.slabs import cut_out
 from anygemm.formats.storage import Storage, round_up
 
 Sizes = tuple[int, ...]  # Of the batch axes, N and M, which is the order of the loops.
@@ -91,8 +92,7 @@ class PanelledProgram(Program[None], Generic[_Panel]):
 
     @property
     def scratch(self) -> dict[str, int]:
-        each = [panel.scratch for panel, _ in self.panels]
-        return {name: max(other.get(name, 0) for other in each) for scratch in each for name in scratch}
+        return shared_scratch(*(panel.scratch for panel, _ in self.panels))
 
     def bind(self, operands: Operands, rows: Formula | None = None) -> Binding:
         steps: list[Step] = []
@@ -155,7 +155,5 @@ def _window(name: str, storage: Storage, first: Sequence[int], sizes: Sizes) -> 
     """One array's share of a panel, and its offset in bytes."""
     rows = (first[-1], sizes[-1]) if name in ("a", "out", "c") else (0, storage.shape[-2])
     columns = (0, storage.shape[-1]) if name == "a" else (first[-2], sizes[-2])
-    starts, shape = zip(*zip(first[:-2], sizes[:-2], strict=True), rows, columns, strict=True)
-    slots = storage._replace(shape=starts).slots
-    offset = sum(slot * stride for slot, stride in zip(slots, storage.strides, strict=True))
-    return storage._replace(shape=shape), offset
+    cuts = (*zip(first[:-2], sizes[:-2], strict=True), rows, columns)
+    return cut_out(storage, tuple(slice(start, start + size) for start, size in cuts))

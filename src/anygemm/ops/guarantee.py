@@ -16,6 +16,7 @@ from anygemm.formats.table import Format
 from anygemm.ops import host
 from anygemm.ops.descriptor import OpDescriptor
 from anygemm.product.guarantee import PrecisionGuarantee, exact_values
+from anygemm.runtime.following import untraced
 
 Bound = NDArray[np.float64]
 
@@ -34,6 +35,7 @@ class OperationGuarantee(PrecisionGuarantee):
     _shapes: tuple[tuple[int, ...], ...] = field(repr=False)
     _bound_of: Callable[..., Bound] = field(repr=False, compare=False)
 
+    @untraced
     def error_bound(self, *arrays: Any, **options: Any) -> Bound:
         """The most that each element can differ from the exact result; infinite where a step may overflow.
 
@@ -60,7 +62,7 @@ def arithmetic(op: OpDescriptor) -> Format:
 
 
 def guarantee_of(op: OpDescriptor, shapes: tuple[tuple[int, ...], ...], on_host: bool) -> PrecisionGuarantee:
-    """What a op promises, for arguments of these shapes."""
+    """What an operation promises, for arguments of these shapes."""
     category, name = op.operation.category, op.operation.name
     format = host.accumulator(op) if on_host and category in ("scan", "atomic") else arithmetic(op)
     rounds = not op.out.format.is_integer
