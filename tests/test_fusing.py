@@ -218,10 +218,11 @@ def test_a_fusion_that_disagrees_is_not_used(monkeypatch):
     def wrong(result):
         return tuple(map(wrong, result)) if isinstance(result, tuple) else result * 1.01
 
-    assert model(x * torch.nan).isnan().all()  # That tells nothing.
+    assert model(x * torch.nan).isnan().all()  # These tell nothing.
+    assert not model(x * 0).any()
     for _ in range(3):
         torch.testing.assert_close(model(x), plain(x))
-    assert [each.activation for each in calls] == ["silu", "silu", None]
+    assert [each.activation for each in calls] == ["silu", "silu", "silu", None]
 
 
 @torch.no_grad()

@@ -172,6 +172,8 @@ def test_a_changed_model_is_captured_again(captures):
     import peft
 
     model = quantized(captures)
+    model.notes = []
+    model.notes.append(model.notes)
     agree(model)
     with torch.inference_mode():
         model.model.norm.weight.data.neg_()  # The graph reads the new values.

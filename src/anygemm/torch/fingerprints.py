@@ -21,25 +21,27 @@ def fingerprint(model: Any) -> tuple[list[Any], list[Any]]:
         torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         torch.backends.cuda.matmul.fp32_precision,
     ]
-    waiting, seen, storages = [model], set[int](), []
+    waiting, seen, storages = [model], dict[int, int](), []
     while waiting:
         value = waiting.pop()
         inner: Iterable[Any] = ()
         if isinstance(value, torch.Tensor):
             marks += value.data_ptr(), value.dtype, value.shape, value.stride()
             storages.append(value.untyped_storage())
+        elif id(value) in seen:
+            marks.append(seen[id(value)])
         elif isinstance(value, dict):
             inner = *value, *value.values()
         elif isinstance(value, list | tuple | set | frozenset):
             inner = value
-        elif id(value) not in seen and (isinstance(value, nn.Module) or hasattr(value, "to_diff_dict")):
-            seen.add(id(value))
+        elif isinstance(value, nn.Module) or hasattr(value, "to_diff_dict"):
             names = vars(value).keys() - _IGNORED
             marks += id(value), type(value), getattr(type(value), "forward", None), names
             inner = [each for name, each in vars(value).items() if name in names]
         else:
             marks.append(id(getattr(value, "__func__", value)))  # peft binds some methods anew at each call.
         if inner:
+            seen[id(value)] = len(seen)
             marks.append([each if type(each) in _CONSTANTS else ... for each in inner])
             waiting += [each for each in inner if type(each) not in _CONSTANTS]
     return marks, storages

@@ -27,7 +27,7 @@ class Trust:
         got = fused()
         pairs = list(zip(got, expected, strict=True)) if isinstance(got, tuple) else [(got, expected)]
         sizes = [(_norm(ours - theirs), _norm(theirs)) for ours, theirs in pairs if ours.is_floating_point()]
-        if not all(size < float("inf") for _, size in sizes):
+        if not (all(size < float("inf") for _, size in sizes) and x.any()):  # NaN and zeros tell nothing.
             return expected
         tolerance = max(4 * torch.finfo(x.dtype).eps, _LEAST_TOLERANCE)  # The plain result is rounded more often.
         self.verdict = all(error <= tolerance * size for error, size in sizes)
