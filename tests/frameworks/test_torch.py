@@ -142,3 +142,32 @@ def test_forward_mode_and_torch_func_say_that_they_are_not_followed():
         ag.matmul(torch.autograd.forward_ad.make_dual(x, x), x)
     with pytest.raises(ag.Unsupported, match=r"torch\.func|outside any transform"):
         torch.func.grad(lambda x: ag.matmul(x, x).sum())(x)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_jit_trace_records_layers_and_is_refused_by_every_other_call(normal):
+    x, other, weight = normal(4, 64), normal(7, 64), normal(6, 64)
+    narrow, index = ag.quantize(weight, "int4", block=(1, 32)), ag.Index(weight, metric="l2")
+    calls = [
+        lambda x: ag.quantize(x, "int8").data,
+        lambda x: ag.fake_quantize(x, "mxfp4"),
+        lambda x: ag.dequantize(ag.view(x, "tf32")),
+        lambda x: ag.cast(x, "float16"),
+        lambda x: ag.matmul(x, weight.T),
+        lambda x: x @ narrow.T,
+        lambda x: x @ ag.prepare(weight).T,
+        lambda x: ag.grouped_matmul(x, weight.T[None], [4]),
+        lambda x: ag.topk(x, weight, 2, metric="dot")[0],
+        lambda x: ag.pairwise(x, weight, metric="l2"),
+        lambda x: index.search(x, 2)[0],
+        lambda x: ag.ops.cumsum(x),
+        lambda x: ag.ops.fft(x),
+    ]
+    for call in calls:
+        for _ in range(2):  # The second time, the launcher knows the call.
+            with pytest.raises(ag.Unsupported, match=r"torch\.jit\.trace.*torch\.export"):
+                torch.jit.trace(call, x, check_trace=False)
+            call(x)
+    layer = ag.torch.Linear(narrow)
+    layer(x)
+    assert torch.equal(torch.jit.trace(layer, x)(other), layer(other))

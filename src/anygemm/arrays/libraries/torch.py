@@ -19,7 +19,7 @@ from anygemm.native import native
 
 FP4_PAIRS = getattr(torch, "float4_e2m1fn_x2", None)
 _TRACED = (FakeTensor, FunctionalTensor)
-_is_grad_enabled = torch.is_grad_enabled
+_is_grad_enabled, _is_jit_tracing = torch.is_grad_enabled, torch._C._is_tracing
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
@@ -38,7 +38,7 @@ def _view(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     """As CuPy's, for a PyTorch too old to let the launcher read a tensor itself. None for one that is not plain."""
     if _needs_gradient(tensor) or tensor.is_neg() or tensor.is_conj() or tensor.layout is not torch.strided:
         return None
-    if not (tensor.is_cpu or tensor.is_cuda):
+    if not (tensor.is_cpu or tensor.is_cuda) or _is_jit_tracing():
         return None
     size = tensor.element_size()
     strides = tuple([stride * size for stride in tensor.stride()])
@@ -57,6 +57,11 @@ class TorchLibrary(Library):
     def adopt(self, array: Any, name: str) -> Buffer:
         if is_traced(array):
             raise NeedsFramework(f"{name} is being traced, which this call cannot be; make it beforehand", self.name)
+        if _is_jit_tracing():  # It would keep the result as a constant, and its shapes are tensors.
+            raise Unsupported(
+                f"{name} is under torch.jit.trace, which records only the layers of ag.torch; use torch.export or "
+                "torch.compile, or make this call beforehand"
+            )
         if array.layout is not torch.strided or array.is_nested:
             kind = "nested" if array.is_nested else array.layout
             raise InvalidProblem(f"{name} is a {kind} tensor; make it dense first")
@@ -91,7 +96,7 @@ class TorchLibrary(Library):
         if issubclass(kind, _TRACED):
             return
         table = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-        flags = {"is_grad_enabled": _is_grad_enabled, "forward_ad": forward_ad}
+        flags = {"is_grad_enabled": _is_grad_enabled, "is_tracing": _is_jit_tracing, "forward_ad": forward_ad}
         if type(table).__name__ == "PyCapsule" and native.read_as_torch(kind, self, exchange=table, **flags):
             self.exchange = table
         else:

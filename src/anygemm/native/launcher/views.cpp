@@ -50,7 +50,7 @@ bool is_true(nb::handle value) { return value.ptr() == Py_True; }
 // The twin of `_view` in arrays/libraries/torch.py.
 struct Torch {
     const DlExchange* exchange;
-    nb::object is_grad_enabled, forward_ad;
+    nb::object is_grad_enabled, is_tracing, forward_ad;
     nb::str requires_grad = interned("requires_grad"), is_neg = interned("is_neg"), is_conj = interned("is_conj"),
             level = interned("_current_level");
 
@@ -66,6 +66,7 @@ struct Torch {
         for (int axis = 0; axis < tensor.rank; ++axis)
             view.shape[axis] = tensor.shape[axis], view.strides[axis] = tensor.strides[axis] * view.item_bytes;
         if (is_new) return true;
+        if (is_true(is_tracing())) return false;
         if (is_true(array.attr(requires_grad)) && is_true(is_grad_enabled())) return false;
         if (is_true(array.attr(is_neg)()) || (tensor.code == dl_complex && is_true(array.attr(is_conj)())))
             return false;
@@ -137,13 +138,13 @@ void bind_views(nb::module_& module) {
     module.def(
         "read_as_torch",
         [](nb::type_object type, nb::handle library, nb::capsule exchange, nb::object is_grad_enabled,
-           nb::object forward_ad) {
+           nb::object is_tracing, nb::object forward_ad) {
             const auto* const table = static_cast<const DlExchange*>(exchange.data());
             if (table->major != 1 || !table->view) return false;
-            add_reader(type, library, new Torch{table, is_grad_enabled, forward_ad}, {});
+            add_reader(type, library, new Torch{table, is_grad_enabled, is_tracing, forward_ad}, {});
             return true;
         },
-        "type"_a, "library"_a, nb::kw_only(), "exchange"_a, "is_grad_enabled"_a, "forward_ad"_a);
+        "type"_a, "library"_a, nb::kw_only(), "exchange"_a, "is_grad_enabled"_a, "is_tracing"_a, "forward_ad"_a);
     module.def("read_as_coded",
                [](nb::type_object type) { coded_type = reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr()); });
 }
