@@ -18,6 +18,8 @@ from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
 from anygemm.ops.descriptor import OpDescriptor
 
+_SORTING_COST = 8  # Of finding one update's place, in elements of the target that could be converted instead.
+
 
 def run(op: OpDescriptor, at: Mapping[str, int]) -> None:
     """Fill the op's `out`."""
@@ -107,9 +109,17 @@ def _scatter(op: OpDescriptor, target_pointer: int, index_pointer: int, values_p
             remedy = f"use indices from {-size} to {size - 1}" if size else "give it at least one"
             raise InvalidProblem(f"index holds {row}, but target has {size} entries along axis {axis}; {remedy}")
     dtype = codec.code_dtype(accumulator(op))
-    sums = codec.read(target, target_pointer).astype(dtype)
-    np.add.at(sums, places(rows, axis, index.shape), _values(values, values_pointer).astype(dtype, copy=False))
-    codec.write(sums, op.out, out_pointer)
+    where, addends = places(rows, axis, index.shape), _values(values, values_pointer).astype(dtype, copy=False)
+    if target_pointer == out_pointer and _SORTING_COST * math.prod(index.shape) < math.prod(target.shape):
+        touched, which = np.unique(np.ravel_multi_index(where, target.shape, mode="wrap"), return_inverse=True)
+        slots, where = codec.slots_at(op.out, out_pointer), np.unravel_index(touched, target.shape)
+        sums = codec.decode(slots[where], target.format).astype(dtype)
+        np.add.at(sums, which.reshape(index.shape), addends)
+        slots[where] = codec.encode(sums, op.out.format)
+    else:
+        sums = codec.read(target, target_pointer).astype(dtype)
+        np.add.at(sums, where, addends)
+        codec.write(sums, op.out, out_pointer)
 
 
 def _values(storage: Storage, pointer: int) -> NDArray[Any]:
