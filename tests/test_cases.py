@@ -193,3 +193,8 @@ def test_more_than_65535_batches(preference, dtype, m, k):
     got = ag.matmul(operands[0], operands[1].mT, preference=preference).cpu().numpy()
     expected = a.astype(np.float32) @ b.astype(np.float32).mT
     assert_everywhere(got == expected, "exact", got=got, expected=expected)
+
+
+def test_the_bound_of_rows_past_the_last_group_allows_for_a_result_with_no_zero(rng):
+    book = str(ag.Format.from_values([-1, 0.25, 2]))
+    check_product(rng, "int8", "int8", 5, 3, 8, device="cpu", groups=(2, 1), out_format=book, epilogue=("alpha",))

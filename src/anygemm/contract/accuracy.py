@@ -62,7 +62,9 @@ class Accuracy:
         with np.errstate(all="ignore"):
             if offsets is None:
                 return self._bound(a, b, alpha, beta, c, bias, gate)
-            bound, start = np.zeros((len(a.values), b.values.shape[-1])), 0
+            # Rows past the last group are 0, as nearly as the result's format has it.
+            left_over = _Estimate.of(0.0).converted(self.descriptor.out_format).error
+            bound, start = np.full((len(a.values), b.values.shape[-1]), left_over), 0
             for group, end in enumerate(offsets.tolist()):
                 rows, start = slice(start, end), end
                 group_c = None if c is None else np.broadcast_to(c, bound.shape)[rows]
