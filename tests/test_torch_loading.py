@@ -170,3 +170,15 @@ def test_only_models_of_transformers_are_built(tmp_path, architectures):
     (tmp_path / "config.json").write_text(json.dumps({"architectures": architectures}))
     with pytest.raises(ag.Unsupported, match=r"config\.json.*ag\.torch\.load_"):
         ag.torch.from_pretrained(tmp_path)
+
+
+def test_a_config_whose_dtype_is_auto_or_unknown(tmp_path):
+    model = ag.torch.quantize_(tiny_llama(), embeddings="int8")
+    model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "auto"}))
+    tokens = torch.arange(5)[None]
+    assert torch.equal(ag.torch.from_pretrained(tmp_path)(tokens).logits, model(tokens).logits)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "float17"}))
+    with pytest.raises(ag.InvalidProblem, match=r"config\.json.*float17"):
+        ag.torch.from_pretrained(tmp_path)

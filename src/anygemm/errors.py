@@ -1,8 +1,16 @@
 """The exceptions that anygemm raises."""
 
 
+def printable(text: str) -> str:
+    """The text with its control characters spelled out, so that a name from a file cannot drive a terminal."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 class Error(Exception):
-    """The base of every anygemm error."""
+    """The base of every anygemm error. Its message is its first argument."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, str(self.args[0]).split("\n"))) if self.args else ""
 
 
 class InvalidProblem(Error, ValueError):
@@ -22,9 +30,6 @@ class _TooSmall(Error):
         super().__init__(message, needed, got)  # All three, so that the error survives pickling.
         self.needed = needed
         self.got = got
-
-    def __str__(self) -> str:
-        return str(self.args[0])
 
 
 class BufferTooSmall(_TooSmall):

@@ -10,6 +10,7 @@ import numpy as np
 from anygemm.checkpoints.layer import FLOATS, Array, Layer, blocks
 from anygemm.checkpoints.settings import Settings
 from anygemm.errors import Unsupported
+from anygemm.files.container import DAMAGE
 from anygemm.formats.packing import pack, unpack
 from anygemm.formats.table import Format
 from anygemm.tensors import Tensor, view
@@ -31,7 +32,7 @@ def read_bitsandbytes(layer: Layer, settings: Settings) -> Tensor:
         offset = float(state["nested_offset"]) if "nested_blocksize" in state else None
         if not all(type(each) is int and each > 0 for each in (outputs, inputs, size, nested_size)):
             raise ValueError("a size is not a positive whole number")
-    except (ValueError, KeyError, TypeError) as error:
+    except DAMAGE as error:
         raise layer.fault(part, f"is damaged ({error!r})") from error
     stream, count = layer.read_bytes("weight"), outputs * inputs
     if not 0 <= len(stream) - blocks(count, 2) < 4:  # It may be stored in wider items.

@@ -10,6 +10,7 @@ from typing import Any
 
 from anygemm.errors import InvalidProblem
 from anygemm.files.container import reading
+from anygemm.files.paths import kind_of
 from anygemm.files.stored import StoredFile
 
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -29,8 +30,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def check_folder(folder: Path) -> None:
     """Refuse a file, or the name of a model on a hub."""
-    if not folder.is_dir():
-        remedy = "pass the folder that holds it" if folder.exists() else "download the model first, and pass its folder"
+    if (kind := kind_of(folder)) != "folder":
+        remedy = "pass the folder that holds it" if kind else "download the model first, and pass its folder"
         raise InvalidProblem(f"{folder} is not a folder; {remedy}")
 
 
@@ -76,7 +77,9 @@ def _follow_index(index: Path) -> dict[str, StoredFile]:
         if not isinstance(shard, str) or Path(shard).name != shard or not shard.endswith(".safetensors"):
             raise InvalidProblem(f"{index} puts {name!r} in {shard!r}, which is not a .safetensors file of that folder")
         if shard not in shards:
-            if not (index.parent / shard).is_file():
+            with reading(index):
+                kind = kind_of(index.parent / shard)
+            if kind != "file":
                 raise InvalidProblem(f"{index.parent / shard} is missing, and {index.name} puts {name!r} there")
             shards[shard] = StoredFile(index.parent / shard)
         if name not in shards[shard].names:

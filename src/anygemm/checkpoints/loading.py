@@ -19,7 +19,8 @@ from anygemm.checkpoints.keys import check_keys
 from anygemm.checkpoints.layer import Layer
 from anygemm.checkpoints.settings import Settings, read_settings
 from anygemm.errors import InvalidProblem
-from anygemm.files.container import as_path, reading
+from anygemm.files.container import reading
+from anygemm.files.paths import as_path
 from anygemm.files.state import ENTRIES, from_state
 from anygemm.files.stored import StoredFile, check_finite
 from anygemm.tensors import Tensor

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from anygemm.checkpoints.folder import read_json
 from anygemm.errors import InvalidProblem, Unsupported
+from anygemm.files.paths import kind_of
 
 T = TypeVar("T")
 _KINDS = {int: "a whole number", str: "a string", dict: "an object", list: "a list", bool: "true or false"}
@@ -68,22 +69,22 @@ class Settings(NamedTuple):
         """Whether one of the file's regular expressions matches the start of a layer's name."""
         try:
             return re.match(pattern, layer) is not None
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise InvalidProblem(f"{self.path}: {pattern!r} is not a regular expression ({error})") from error
 
 
 def read_settings(folder: Path) -> Settings:
     """The quantization settings, which are empty for a model that has none."""
-    if (path := folder / "hf_quant_config.json").exists():
+    if kind_of(path := folder / "hf_quant_config.json"):
         return Settings(path, {**Settings(path, read_json(path)).get("quantization", dict), "quant_method": "modelopt"})
     path = folder / "config.json"
-    config = Settings(path, read_json(path) if path.exists() else {})
+    config = Settings(path, read_json(path) if kind_of(path) else {})
     for settings in (config, config.section("text_config")):
         if (found := settings.section("quantization_config")).values:
             is_old = "quant_method" not in found.values and "load_in_4bit" in found.values
             return found._replace(values=found.values | {"quant_method": "bitsandbytes"}) if is_old else found
     for name, method in _OWN_FILES.items():
-        if (own := folder / name).exists():
+        if kind_of(own := folder / name):
             values = read_json(own)
             spelled_by_awq = {"bits": values.get("w_bit"), "group_size": values.get("q_group_size")}
             return Settings(own, {"quant_method": method, **spelled_by_awq, **values})

@@ -19,6 +19,7 @@ from anygemm.cli.info import describe, has_gpu
 from anygemm.cli.quantize import Flags, quantize_model
 from anygemm.cli.search import search
 from anygemm.console.output import check_output
+from anygemm.console.streams import complain, guarded_output
 from anygemm.console.terminal import show
 from anygemm.contract.descriptor import Activation, BitOp
 from anygemm.errors import Error
@@ -113,9 +114,7 @@ def quantize(
     """Quantize the weight matrices of a model, and print the size and error of each."""
     rounding = format, block, zero_point, scale_format, method
     flags = Flags(*rounding, skip or (), embeddings, calibration, tokens, export, device, force)
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print("anygemm:", message, file=sys.stderr)
-        show(quantize_model(source, destination, flags))
+    show(quantize_model(source, destination, flags))
 
 
 app.command()(search)
@@ -157,7 +156,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a letter of a file's name.
     try:
-        app(arguments, prog_name="anygemm")
+        with guarded_output(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: complain(message)
+            app(arguments, prog_name="anygemm")
     except (Error, MemoryError) as error:
-        print("anygemm:", " ".join(str(error).splitlines()) or "out of memory", file=sys.stderr)
+        complain(str(error) or "out of memory")
         sys.exit(1)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anygemm.cli import files
-from anygemm.errors import InvalidProblem
+from anygemm.errors import InvalidProblem, printable
 from anygemm.files.atomic import write_atomically
 from anygemm.files.container import write_container
 from anygemm.search.ranking import Array
@@ -65,7 +65,7 @@ def print_table(hits: Hits) -> None:
     widths = [max(len(heading), len(str(cell))) for heading, cell in zip(headings, largest, strict=False)]
     name_width = 0 if hits.query_ids is None else max(len(str(each)) for each in ("query_id", *hits.query_ids))
     for record in itertools.chain([headings], records):
-        names = ["".join(each if each.isprintable() else ascii(each)[1:-1] for each in name) for name in record[4:]]
+        names = [printable(name) for name in record[4:]]
         print(*map(str.rjust, record, widths), *(name.ljust(name_width) for name in names[:-1]), *names[-1:], sep="  ")
 
 

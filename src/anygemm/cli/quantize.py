@@ -18,8 +18,9 @@ from anygemm.checkpoints.patterns import skipped
 from anygemm.checkpoints.settings import read_settings
 from anygemm.cli.quantize_model import write_model
 from anygemm.console.output import check_output
-from anygemm.errors import InvalidProblem
+from anygemm.errors import InvalidProblem, printable
 from anygemm.files.atomic import check_new_folder, write_atomically
+from anygemm.files.paths import kind_of
 from anygemm.files.stored import StoredFile, check_finite, write_tensors
 from anygemm.forks import import_module
 from anygemm.formats.quantizing import RECIPES
@@ -76,7 +77,7 @@ class Converter:
         self._chosen = {name: axis for name, axis in axes.items() if name not in left and _is_wide(name, files[name])}
         if not self._chosen:
             raise InvalidProblem("the input has no matrix of floats to quantize, other than embeddings and any skipped")
-        self._labels = {name: name if name.isprintable() else repr(name) for name in files}
+        self._labels = {name: printable(name) for name in files}
         self._width = max(map(len, self._labels.values()))
         self._done = self.bytes_read = self.bytes_written = 0
 
@@ -117,9 +118,9 @@ def quantize_model(source: Path, destination: Path, flags: Flags) -> str:
         return ag.quantize(values, format, block=sizes and (sizes if axis == -1 else sizes[::-1]), axis=axis, **options)
 
     quantize(np.zeros((1, 1), np.float32), -1)  # Refuses bad options before any file is read.
-    if not source.exists():
+    if not (kind := kind_of(source)):
         raise InvalidProblem(f"{source} does not exist; pass a .safetensors file, or the folder of a downloaded model")
-    if not source.is_dir():
+    if kind != "folder":
         if flags.needs_model:
             raise InvalidProblem(f"{source} is a file, but {flags.needs_model} needs a model's folder")
         if destination.suffix.lower() != ".safetensors":

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from anygemm.errors import InvalidProblem
 from anygemm.files.atomic import check_destination
+from anygemm.files.paths import kind_of
 
 
 def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:
@@ -12,7 +13,7 @@ def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> Non
     check_destination(path)
     if not path.exists():
         return
-    if any(source.exists() and path.samefile(source) for source in inputs):
+    if any(kind_of(source) and path.samefile(source) for source in inputs):
         raise InvalidProblem(f"{path} is an input; choose another name for the output")
     if not force:
         raise InvalidProblem(f"{path} exists; choose another name, or pass --force to replace it")

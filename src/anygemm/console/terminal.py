@@ -1,10 +1,12 @@
-"""Printing. Nothing here reads text as markup, so names from files and users come out as they went in."""
+"""Printing. Names from files and users are never read as markup, and their control characters are spelled out."""
 
 from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+from anygemm.errors import printable
 
 _UNLIMITED_WIDTH = 10_000
 
@@ -14,7 +16,7 @@ def show(*items: str | Table) -> None:
     console = Console(markup=False, emoji=False, highlight=False, width=_UNLIMITED_WIDTH, height=1)
     with console.capture() as capture:
         for item in items:
-            console.print(item)
+            console.print("\n".join(map(printable, item.split("\n"))) if isinstance(item, str) else item)
     for line in capture.get().splitlines():
         print(line.rstrip())
 
@@ -25,5 +27,5 @@ def plain_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table
     for heading in headings:
         table.add_column(heading.lstrip(">"), justify="right" if heading.startswith(">") else "left")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     return table

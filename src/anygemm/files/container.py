@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,14 +16,18 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from anygemm.arrays.libraries.numpy import numpy_dtype
-from anygemm.errors import InvalidProblem, Unsupported
+from anygemm.errors import BufferTooSmall, InvalidProblem, Unsupported, printable
 from anygemm.files.atomic import write_atomically
 from anygemm.formats.table import Format
 from anygemm.tensors import view
 
 METADATA = "__metadata__"
+# What parsing JSON, and then taking its fields on trust, can raise.
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, BufferTooSmall)
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The container's own limit.
+_MOST_AXES = 64  # NumPy's limit.
+_MOST_ELEMENTS = 1 << 48
 # The other dtypes, such as BF16 and I8, are already aliases of formats.
 _FORMATS = {
     "F4": Format.e2m1,
@@ -36,13 +41,6 @@ _FORMATS = {
 }
 
 
-def as_path(value: Any, name: str) -> Path:
-    """The argument `name`, which is a string or a path."""
-    if not isinstance(value, str | os.PathLike):
-        raise InvalidProblem(f"{name} is a {type(value).__name__}; use a string or a path")
-    return Path(value)
-
-
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Name the file in any failure."""
@@ -51,7 +49,7 @@ def reading(path: Path) -> Iterator[None]:
     except OSError as error:
         raise InvalidProblem(f"cannot read {path}: {error.strerror or error}") from error
     except (InvalidProblem, Unsupported) as error:
-        if str(error).startswith(f"cannot read {path}: "):
+        if str(error).startswith(printable(f"cannot read {path}: ")):
             raise
         kind = Unsupported if isinstance(error, Unsupported) else InvalidProblem
         raise kind(f"cannot read {path}: {error}") from error
@@ -81,6 +79,9 @@ class Container:
         for name, entry in self.entries.items():
             if not (isinstance(entry, dict) and isinstance(entry["dtype"], str)):  # The library's parser is laxer.
                 raise InvalidProblem(f"cannot read {path}: the entry of {name!r} is damaged: {entry!r}")
+            # The file's length bounds no size of a tensor that is empty.
+            if len(shape := entry["shape"]) > _MOST_AXES or math.prod(filter(None, shape)) > _MOST_ELEMENTS:
+                raise InvalidProblem(f"cannot read {path}: {name!r} has the shape {shape}, which no array can have")
 
     def format_of(self, name: str) -> Format:
         """What a tensor holds."""
@@ -132,7 +133,7 @@ def _identity(descriptor: int) -> tuple[int, int, int]:
 
 def _first_cut(header: bytes, data_bytes: int) -> str | None:
     """Where a truncated file ends, if its header is whole."""
-    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+    with contextlib.suppress(*DAMAGE):
         ends = {name: entry["data_offsets"][1] for name, entry in json.loads(header).items() if name != METADATA}
         _, name = min((end, name) for name, end in ends.items() if end > data_bytes)
         return f"truncated in the tensor {name!r}"

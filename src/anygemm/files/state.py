@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from anygemm.contract.scaling import PARTS
-from anygemm.errors import BufferTooSmall, InvalidProblem, Unsupported
+from anygemm.errors import InvalidProblem, Unsupported
+from anygemm.files.container import DAMAGE
 from anygemm.files.parts import stored_format, tensor_of
 from anygemm.files.stored import VERSION
 from anygemm.formats.table import Format
@@ -24,7 +25,7 @@ def from_state(state: Mapping[str, Any], prefix: str) -> Tensor:
     names = {part: name for part in (*ARRAYS, "description") if (name := f"{prefix}weight_{part}") in state}
     parts = {part: state[name] for part, name in names.items()}
     try:
-        description = json.loads(bytes(parts.pop("description").tolist()))
+        description = json.loads(bytes(parts.pop("description").reshape(-1).tolist()))
         if description["version"] not in range(1, VERSION + 1):
             raise Unsupported(f"'{prefix}weight' has format version {description['version']!r}; upgrade anygemm")
         codes, format = parts.pop("codes"), Format(description["format"])
@@ -33,7 +34,7 @@ def from_state(state: Mapping[str, Any], prefix: str) -> Tensor:
         if missing := set(description["parts"]) - names.keys():
             raise InvalidProblem(f"it has no {missing.pop()!r}")
         tensor = tensor_of({"codes": codes, **parts}, description)
-    except (KeyError, TypeError, ValueError, BufferTooSmall) as error:
+    except DAMAGE as error:
         fault = f"it has no {error}" if isinstance(error, KeyError) else error
         raise InvalidProblem(f"'{prefix}weight' is damaged: {fault}") from error
     for part in parts:

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from anygemm.contract.scaling import PARTS
-from anygemm.errors import BufferTooSmall, InvalidProblem, Unsupported
+from anygemm.errors import InvalidProblem, Unsupported
 from anygemm.files.atomic import check_destination
-from anygemm.files.container import METADATA, Container, as_path, reading, write_container
+from anygemm.files.container import DAMAGE, METADATA, Container, reading, write_container
 from anygemm.files.parts import Array, least_version, put_together, take_apart
+from anygemm.files.paths import as_path
 from anygemm.formats.table import Format
 from anygemm.tensors import Tensor
 
@@ -120,7 +121,7 @@ class StoredFile:
         _check_values(parts, subject)
         try:
             return put_together(parts, description)
-        except (ValueError, IndexError, BufferTooSmall) as error:
+        except DAMAGE as error:
             raise InvalidProblem(f"{subject} does not fit its description: {error}") from error
 
 
@@ -151,7 +152,7 @@ def _read_descriptions(container: Container) -> dict[str, dict[str, Any]]:
         raise Unsupported(f"its format version is {version!r}, and this anygemm reads up to {VERSION}; upgrade anygemm")
     try:
         descriptions = dict(json.loads(container.metadata.get(_TENSORS_KEY, "")))
-    except (ValueError, TypeError, RecursionError) as error:
+    except DAMAGE as error:
         raise InvalidProblem(f"its metadata {_TENSORS_KEY!r} is damaged ({error})") from error
     for name, each in descriptions.items():
         if (

@@ -19,7 +19,8 @@ from anygemm.contract import screening
 from anygemm.contract.metrics import MetricName
 from anygemm.errors import DeviceError, InvalidProblem
 from anygemm.files.atomic import check_destination
-from anygemm.files.container import as_path, reading
+from anygemm.files.container import reading
+from anygemm.files.paths import as_path
 from anygemm.forks import Lock
 from anygemm.formats import codec
 from anygemm.runtime.devices import common_device

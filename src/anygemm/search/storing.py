@@ -12,8 +12,8 @@ import numpy as np
 from anygemm.arrays.buffer import Buffer
 from anygemm.arrays.reading import Reading
 from anygemm.contract.metrics import MetricName
-from anygemm.errors import BufferTooSmall, Error, InvalidProblem, Unsupported
-from anygemm.files.container import Container, reading, write_container
+from anygemm.errors import Error, InvalidProblem, Unsupported
+from anygemm.files.container import DAMAGE, Container, reading, write_container
 from anygemm.files.parts import put_together, take_apart
 from anygemm.formats import codec
 from anygemm.formats.table import Format
@@ -95,7 +95,7 @@ def unpack_index(stored: StoredIndex) -> IndexParts:
         if numbered is not None and (type(numbered) is not int or numbered < end or (ids is None and numbered != end)):
             raise InvalidProblem(f"it numbers {numbered!r} rows, but has the number {end - 1}")
         return IndexParts(read_metric(contents["metric"]).name, batches, raw and Format(raw), numbered, ids)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, BufferTooSmall) as error:
+    except DAMAGE as error:
         reason = error if isinstance(error, Error) else repr(error)
         raise InvalidProblem(f"its index is damaged ({reason}); write it again") from error
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from anygemm.errors import InvalidProblem
 from anygemm.files.atomic import check_new_folder, write_atomically
-from anygemm.files.container import as_path
+from anygemm.files.paths import as_path
 from anygemm.torch.pretrained import is_pretrained, with_transformers
 
 

@@ -12,7 +12,7 @@ from anygemm.checkpoints.folder import locate_tensors
 from anygemm.checkpoints.loading import open_checkpoint
 from anygemm.checkpoints.settings import read_settings
 from anygemm.errors import DeviceError
-from anygemm.files.container import as_path
+from anygemm.files.paths import as_path
 from anygemm.torch.linear import read_activations, read_dtype
 from anygemm.torch.pretrained import is_pretrained, pretrained_in, with_transformers
 from anygemm.torch.receiving import Receiver, read_tensor

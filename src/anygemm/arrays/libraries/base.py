@@ -21,9 +21,6 @@ class NeedsFramework(Unsupported):
         super().__init__(message, framework)  # Both, so that the error survives pickling.
         self.framework = framework
 
-    def __str__(self) -> str:
-        return str(self.args[0])
-
 
 class Library(abc.ABC):
     """One array library."""

@@ -43,7 +43,7 @@ def load(name: str, device: Any, dtype: Any, activations: str | None, options: d
                 Path(name if file is None else cached_file(name, file, **hub))
             )
             restoration = restoration._replace(entries=entries, conversions=conversions)
-            config, options = config_of(type(config), config.to_dict(), options)
+            config, options = config_of(type(config), config.to_dict(), options, name)
         elif base := _base_of_adapter(name, hub):
             result = load(base, device, dtype, activations, {key: options[key] for key in options.keys() - _PLACE})
             (result[0] if isinstance(result, tuple) else result).load_adapter(name, adapter_kwargs=hub)
@@ -121,7 +121,7 @@ def _open_folder(
     for section in (settings, settings.get("text_config") or {}):
         if section.pop("quantization_config", None) and not is_stored:  # transformers would look for its own kernels.
             raise InvalidProblem(f"{path} says that the model is already quantized; leave quantization_config out")
-    return kind, *config_of(config_class, settings, options)
+    return kind, *config_of(config_class, settings, options, path)
 
 
 def _with_unusual_files(folder: Path, restoration: Restoration, options: dict[str, Any]) -> Restoration:
@@ -136,9 +136,14 @@ def _with_unusual_files(folder: Path, restoration: Restoration, options: dict[st
     return restoration._replace(entries=open_checkpoint(files, read_settings(folder)), files=files)
 
 
-def config_of(config_class: Any, settings: dict[str, Any], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def config_of(
+    config_class: Any, settings: dict[str, Any], options: dict[str, Any], where: Any
+) -> tuple[Any, dict[str, Any]]:
     """The config, changed by the options that name its fields; and the other options."""
     own = {key: options.pop(key) for key in ("quantization_config", "torch_dtype") if key in options}
     settings = {key: value for key, value in settings.items() if not (key.endswith("dtype") and value == "auto")}
-    config, others = config_class.from_dict(copy.deepcopy(settings), return_unused_kwargs=True, **options)
+    try:
+        config, others = config_class.from_dict(copy.deepcopy(settings), return_unused_kwargs=True, **options)
+    except Exception as error:  # Each model checks its own fields, and raises what it likes.
+        raise InvalidProblem(f"{where} does not describe a {config_class.__name__} ({error})") from error
     return config, others | own

@@ -18,7 +18,7 @@ def plan(config: Path, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
     """The axis of the inputs in each stored tensor that is to be quantized."""
     kind = model_class(settings := read_config_file(config), config)
     with torch.device("meta"):
-        model = kind(config_of(kind.config_class, settings, {})[0])
+        model = kind(config_of(kind.config_class, settings, {}, config)[0])
     choice, targets = choose(model, (), with_embeddings=False, is_loaded=False), model.state_dict()
     if choice.warning:
         warnings.warn(choice.warning.replace("embeddings='int8'", "--embeddings int8"), stacklevel=2)
