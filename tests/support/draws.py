@@ -37,6 +37,7 @@ SHAPES = {
     "many_tiles": ((17, 24), (17, 24), (0, 2.5)),  # In a batch of more tiles than a GPU has multiprocessors.
     "empty": ((1, 150), (1, 150), (0, 2)),
 }
+_SOAK_SHAPES = {"edges": ((17, 140), (17, 140), (0, 3))}  # Cheap to check.
 SKINNY_SHAPES = ["few_rows", "few_columns", "long_k_few_rows"]
 
 
@@ -111,7 +112,7 @@ def reshaped(rng, problem, shape_class):
 
 
 def _draw_sizes(rng, a_format, b_format, shape_class):
-    rows, columns, stages = SHAPES[shape_class]
+    rows, columns, stages = (SHAPES | _SOAK_SHAPES)[shape_class]
     stage = STAGE_BITS // max(Format(a_format).bits, Format(b_format).bits)
     sizes = [int(rng.integers(*limits, endpoint=True)) for limits in (rows, columns)]
     sizes.append(int(rng.uniform(*stages) * stage) + 1)

@@ -169,6 +169,8 @@ def assert_everywhere(passed, claim, **arrays):
 class Trial:
     """One run of a problem: its values on the host, and the buffers that hold them on its device."""
 
+    states_sums = True  # Whether a reproducible product must have the reference's very bits.
+
     def __init__(self, rng, problem, data):
         self.rng, self.problem, self.data = rng, problem, data
         self.descriptor, self.plan = problem.descriptor, None
@@ -259,7 +261,7 @@ class Trial:
 
     def _compare(self, got):
         descriptor, out_format = self.descriptor, self.descriptor.out_format
-        is_reproducible = bool(self.problem.preference and self.problem.preference.reproducible)
+        is_reproducible = bool(self.states_sums and self.problem.preference and self.problem.preference.reproducible)
         exact, stepwise = reference.matmul(descriptor, **self.values, **self.scalars, reproducible=is_reproducible)
         integer_sum = descriptor.sum_format.is_integer
         same = same_values(got, stepwise, signed_zeros=integer_sum)
@@ -272,8 +274,24 @@ class Trial:
             target = clamp(exact, out_format)
             # With no finite bound, expect the reference's NaN or infinity, or a result on the brink of one.
             on_the_brink = (np.abs(got) > out_format.largest / 2) & (np.sign(got) == np.sign(stepwise))
-            passed = np.where(np.isfinite(bound), np.abs(got * 1.0 - target) <= bound, same | on_the_brink)
+            # After large terms cancel, the error alone may pass float16's range, which leaves no bound either.
+            cancelled = (out_format is Format.float16) & (np.abs(exact) <= Format.float16.largest) & ~np.isnan(got)
+            excused = same | on_the_brink | cancelled | self._is_lost_infinity(got, exact)
+            passed = np.where(np.isfinite(bound), np.abs(got * 1.0 - target) <= bound, excused)
         assert_everywhere(passed, "within the error bound", got=got, exact=target, bound=bound)
+
+    def _is_lost_infinity(self, got, exact):
+        """A smooth activation of a negative gate may underflow to 0, and that times an infinity is NaN."""
+        epilogue = self.descriptor.epilogue
+        if not epilogue.gate or epilogue.activation in (None, "relu"):
+            return False
+        return np.isinf(exact) & same_values(got, reference.convert(np.full(1, np.nan), self.descriptor.out_format))
+
+
+class BoundedTrial(Trial):
+    """Spares a large reproducible product the slow reference of its sums."""
+
+    states_sums = False
 
 
 def clamp(exact, format):

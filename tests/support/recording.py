@@ -1,16 +1,21 @@
 """A GPU that only writes down what the native launcher asks of its driver. Its arrays are NumPy's, in disguise."""
 
+import collections
+import contextlib
 import ctypes
 import struct
+import sys
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 from anygemm import cuda
 from anygemm.arrays.libraries import registry
 from anygemm.arrays.libraries.base import Library
 from anygemm.arrays.libraries.numpy import NUMPY, aligned_empty, numpy_dtype
-from anygemm.cuda.runtime import launch, loading
+from anygemm.cuda.runtime import launch, loading, memory
 from anygemm.errors import DeviceError
 from anygemm.formats.table import Format
 from anygemm.native import native
@@ -21,11 +26,28 @@ _WORD, _POINTER = ctypes.c_uint32, ctypes.c_void_p
 
 class DeviceArray:
     def __init__(self, host):
-        self.host, self.shape = host, host.shape
+        self.host, self.shape, self.dtype = host, host.shape, host.dtype
+
+    def __getitem__(self, index):
+        return DeviceArray(self.host[index])
+
+    def view(self, dtype):
+        return DeviceArray(self.host.view(dtype))
+
+    def reshape(self, *shape):
+        return DeviceArray(self.host.reshape(*shape))
+
+    def swapaxes(self, *axes):
+        return DeviceArray(self.host.swapaxes(*axes))
+
+    def get(self):
+        return self.host.copy()
 
 
 def empty(shape, dtype):
-    return DeviceArray(aligned_empty(shape, numpy_dtype(Format(dtype)))[0])
+    array = aligned_empty(shape, numpy_dtype(Format(dtype)))[0]
+    array.reshape(-1).view(np.uint8)[:] = 0  # No kernel fills it, and the host may read a count from it.
+    return DeviceArray(array)
 
 
 class _Library(Library):
@@ -145,3 +167,26 @@ def like(array):
     copy = empty(array.shape, array.dtype)
     np.copyto(copy.host, array)
     return copy
+
+
+@contextlib.contextmanager
+def as_cupy():
+    """Let code that was written for CuPy's arrays run on these. Only background threads compile kernels."""
+    kernel_on = loading.kernel_on
+
+    def load(device, source, job):
+        recorder.linked.append(source)
+        return len(recorder.linked), recorder._gpu
+
+    def copy(device, destination, source, size, stream=0):
+        ctypes.memmove(destination, source, size)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "cupy", SimpleNamespace(asarray=like))
+        patch.setattr(memory, "upload", copy)
+        patch.setattr(memory, "download", copy)
+        recorder = Recorder(patch)
+        recorder.launches = collections.deque(maxlen=1)
+        for name, value in {"kernel_on": kernel_on, "_load": load, "_kernels": {}}.items():
+            patch.setattr(loading, name, value)
+        yield
