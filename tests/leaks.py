@@ -1,23 +1,38 @@
 """Makes calls with ever new shapes and addresses, and fails if memory still grows once every cache is full.
 
-python tests/leaks.py --device cuda --calls 1000000
+    python tests/leaks.py --device cuda --calls 1000000
+
+Each of the workloads in support/workloads.py has a process of its own. On the CPU, launches go to a pretend GPU.
 """
 
 import argparse
+import contextlib
 import functools
 import gc
 import importlib
 import itertools
+import os
 import resource
+import subprocess
 import sys
+import threading
 
 import numpy as np
 
 REPEATS = 10  # Of each shape, at other addresses and with other scalars.
-LENGTH = 64
-SIZES = 512  # The span of N, which makes four times as many shapes as a cache holds.
+SMALL_CACHE = 8  # Only the first workload makes enough calls to fill the real ones.
+# How many of `--calls` one call of each workload counts as.
+COSTS = {
+    "calls": 1,
+    "launcher": 2,
+    "planning": 20,
+    "compiling": 12_500,
+    "graphs": 5000,
+    "jax_calls": 5,
+    "jax_traces": 2500,
+}
 # Over the second half of the calls. The entries of full caches differ in size, and replacing them fragments the heap.
-MOST_GROWTH = {"objects": 1.005, "peak resident": 1.1, "allocations": 1}
+MOST_GROWTH = {"objects": 1.005, "peak resident": 1.1, "torch bytes": 1.01}
 
 
 def shrink_caches(size):
@@ -33,46 +48,47 @@ def shrink_caches(size):
     CALLS.capacity = size
 
 
-def kinds_of_call(device):
-    """Functions of two sizes and a number, which moves the arrays."""
-    import anygemm as ag
-
-    move = np.asarray if device == "cpu" else __import__("cupy").asarray
-    codes = move(np.ones((4 * SIZES, LENGTH), np.int8))
-    counts, reals = (move(np.ones((4 * SIZES, SIZES + 16), dtype)) for dtype in (np.int32, np.float32))
-    index, host = ag.Index(codes[:SIZES], metric="dot"), np.ones((4 * SIZES, LENGTH), np.int8)
-
-    def rows(array, count, number):
-        return array[number % (2 * SIZES) :][:count]
-
-    def weights(m, n, number):
-        scale = rows(reals, n, number)[:, :2]
-        return ag.matmul(rows(codes, m, number), ag.view(rows(codes, n, number), "int8", scale=scale, block=(1, 32)).T)
-
-    return [
-        lambda m, n, number: ag.matmul(rows(codes, m, number), rows(codes, n, 7 * number).T, alpha=1 + number / 8),
-        lambda m, n, number: ag.matmul(rows(host, m, number), rows(host, n, 7 * number).T, device=device),
-        weights,
-        lambda m, n, number: ag.topk(rows(codes, m, number), rows(codes, n, 7 * number), 3, metric="dot"),
-        lambda m, n, number: index.search(rows(codes, m, number), n // 4),
-        lambda m, n, number: ag.quantize(rows(reals, m, number)[:, :n], "int8", block=(1, 16)),
-        lambda m, n, number: ag.cast(rows(counts, m, number)[:, :n], "int8"),
-        lambda m, n, number: ag.ops.bitwise_xor(rows(counts, m, number)[:, :n], number),
-    ]
-
-
 def usage(device):
-    from anygemm.cuda.runtime import background
+    from anygemm.cuda.runtime import background, loading, memory
 
     background.wait()
     gc.collect()
     found = {"objects": sys.getallocatedblocks(), "peak resident": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
-    if device == "cuda":
-        from anygemm.cuda.runtime import loading, memory
+    found |= {
+        "kernels": len(loading._kernels),
+        "threads": threading.active_count(),
+        "files": len(os.listdir("/dev/fd")),
+    }
+    kinds = {"allocations": memory.DeviceMemory}
+    if torch := sys.modules.get("torch"):
+        kinds["graphs"] = torch.cuda.CUDAGraph
+        # Each cached call has empty ones, from which it makes its results.
+        found["tensors"] = sum(type(each) is torch.Tensor and each.numel() > 0 for each in gc.get_objects())
+        found["torch bytes"] = torch.cuda.memory_allocated() if device == "cuda" else 0
+    if jax := sys.modules.get("jax"):
+        found["jax arrays"] = len(jax.live_arrays(device))
+        found["jax jobs"] = len(getattr(sys.modules.get("anygemm.frameworks.jax_lowering"), "_workspace_bytes", ()))
+    return found | {name: sum(type(each) is kind for each in gc.get_objects()) for name, kind in kinds.items()}
 
-        found["kernels"] = len(loading._kernels)
-        found["allocations"] = sum(type(each) is memory.DeviceMemory for each in gc.get_objects())
-    return found
+
+def check(name, device, count):
+    """What is still growing after a workload's share of `count` calls."""
+    from support import workloads
+
+    rng, numbers, usages = np.random.default_rng(0), itertools.count(), []
+    kinds = getattr(workloads, name)(device)
+    shapes = max(count // COSTS[name] // 4 // REPEATS, len(kinds))
+    for quarter in range(1, 5):
+        for call in itertools.islice(itertools.cycle(kinds), shapes):
+            m, n = (rng.integers(workloads.SIZES // 4, size=2) * (1, 4) + 16).tolist()
+            for number in itertools.islice(numbers, REPEATS):
+                call(m, n, number)
+        usages.append(usage(device))
+        print(f"{name}, after {shapes * REPEATS * quarter:,} calls: {usages[-1]}", flush=True)
+    _, half, _, whole = usages
+    if whole.pop("kernels") != half["kernels"]:  # A rare shape has run the compiler.
+        del whole["peak resident"]
+    return [each for each in whole if whole[each] > MOST_GROWTH.get(each, 1) * half[each]]
 
 
 def main():
@@ -80,26 +96,25 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--calls", type=int, default=1_000_000)
     parser.add_argument("--cache-size", type=int, help="Shrink the caches, so that fewer calls fill them.")
+    parser.add_argument("--only", choices=COSTS, help="One workload.")
     options = parser.parse_args()
-    if options.cache_size:
-        shrink_caches(options.cache_size)
+    if not options.only:
+        failed = [name for name in COSTS if subprocess.call([sys.executable, *sys.argv, "--only", name])]
+        sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
+
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if options.only in ("planning", "compiling"):
+        os.environ["ANYGEMM_COMPILE_THREADS"] = "2"
+    elif options.device == "cpu":
+        os.environ["ANYGEMM_COMPILE_THREADS"] = "0"
+    if size := options.cache_size or SMALL_CACHE * (options.only != "calls"):
+        shrink_caches(size)
     if options.device == "cuda":  # A first compilation would load this, perhaps late, and look like growth.
         importlib.import_module("anygemm.cuda.runtime.nvrtc").library()
-
-    rng, kinds, numbers = np.random.default_rng(0), itertools.cycle(kinds_of_call(options.device)), itertools.count()
-    usages = []
-    for quarter in range(1, 5):
-        for call in itertools.islice(kinds, options.calls // 4 // REPEATS):
-            m, n = (rng.integers(SIZES // 4, size=2) * (1, 4) + 16).tolist()
-            for number in itertools.islice(numbers, REPEATS):
-                call(m, n, number)
-        usages.append(usage(options.device))
-        print(f"after {options.calls * quarter // 4:,} calls: {usages[-1]}", flush=True)
-    _, half, _, whole = usages
-    if whole.get("kernels") != half.get("kernels"):  # A rare shape has run the compiler.
-        del half["peak resident"]
-    if grown := [name for name, limit in MOST_GROWTH.items() if name in half and whole[name] > limit * half[name]]:
-        sys.exit(f"still growing: {', '.join(grown)}")
+    pretends = options.device == "cpu" and options.only in ("launcher", "planning")
+    with importlib.import_module("support.recording").as_cupy() if pretends else contextlib.nullcontext():
+        if grown := check(options.only, options.device, options.calls):
+            sys.exit(f"{options.only}: still growing: {', '.join(grown)}")
 
 
 if __name__ == "__main__":

@@ -223,7 +223,14 @@ def test_a_thousand_repeats_are_bit_equal(cupy, pipeline, weights, rows, splits_
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_changing_shapes_and_addresses_leak_nothing(device):
-    assert "after 6,000 calls" in run_script("leaks.py", "--device", device, "--calls", "6000", "--cache-size", "8")
+    report = run_script("leaks.py", "--only", "calls", "--device", device, "--calls", "6000", "--cache-size", "8")
+    assert "after 6,000 calls" in report
+
+
+def test_damaged_files_open_or_are_refused_by_name():
+    opened, refused = map(int, run_script("fuzz.py", "--cases", "750").split()[:4:2])
+    assert opened + refused == 750
+    assert min(opened, refused) > 50
 
 
 def test_cached_calls_do_not_each_hold_a_table_of_their_batch():
