@@ -24,7 +24,7 @@ SMALL_CACHE = 8  # Only the first workload makes enough calls to fill the real o
 # How many of `--calls` one call of each workload counts as.
 COSTS = {
     "calls": 1,
-    "launcher": 2,
+    "launcher": 5,
     "planning": 20,
     "compiling": 12_500,
     "graphs": 5000,
@@ -103,6 +103,7 @@ def main():
         sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # PyTorch takes longer to wake its threads than to compute.
     if options.only in ("planning", "compiling"):
         os.environ["ANYGEMM_COMPILE_THREADS"] = "2"
     elif options.device == "cpu":

@@ -104,8 +104,8 @@ def graphs(device):
     from support.families import TOKENS, build
 
     if device == "cpu":  # A step is then called where a GPU would replay it. Like a graph, it must not hold its model.
-        capture = steps.Step.capture
-        steps.Step.capture = lambda step, model, *others: capture(step, weakref.proxy(model), *others)
+        capture = steps.DecoderStep.capture
+        steps.DecoderStep.capture = lambda step, model, *others: capture(step, weakref.proxy(model), *others)
         steps.has_graphs, steps.capture = lambda _: True, lambda trial, step, device: step
 
     def new_model():
