@@ -64,6 +64,8 @@ class Kind:
     def draw(self, members=(), boldness=1):
         """A new problem, or a relative of one of these."""
         rng, model = self.rng, members and pick(self.rng, members)
+        if model and rng.random() > 4 * boldness:  # Some kernels serve so few shapes that only the data can change.
+            return model
         if self.route == "search" and not model:
             return draw_search(rng, self.device, self.is_large)
         if self.route == "search":
@@ -110,10 +112,11 @@ def gpu_family(rng, count, is_large, kernels):
     kind, members, passed_over, limit = Kind(rng, "cuda", is_large), [], 0, None
     how = "two_sms" if is_large and kind.shape_class != "many_tiles" else pick(rng, [None, "two_sms", "any_tile"])
     # Only this pipeline may refuse a problem.
-    reasons = (NeedsAnotherKernel, ag.Unsupported) if kind.preference.pipeline == "skinny" else NeedsAnotherKernel
+    may_refuse = kind.preference.pipeline == "skinny" and kind.route in ("plain", "weights", "scaled")
+    reasons = (NeedsAnotherKernel, ag.Unsupported) if may_refuse else NeedsAnotherKernel
     with steered(how, int(rng.integers(1000))), kind.planned():
         while len(members) < count:
-            problem = kind.draw(members, boldness=0.8 / (1 + passed_over / 8))
+            problem = kind.draw(members, boldness=0.8 / (1 + passed_over / 12))
             try:
                 with _few_kernels(kernels, limit):
                     outcome = kind.check(problem)
@@ -121,8 +124,8 @@ def gpu_family(rng, count, is_large, kernels):
                 passed_over += 1
                 continue
             limit = limit or len(kernels) + MOST_KERNELS
+            yield *outcome, ("new in", "data alone" if problem in members else "shape or layout")
             members.append(problem)
-            yield outcome
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ import pytest
 from anygemm import cuda
 from anygemm.arrays.libraries import registry
 from anygemm.arrays.libraries.base import Library
+from anygemm.arrays.libraries.driver import DRIVER
 from anygemm.arrays.libraries.numpy import NUMPY, aligned_empty, numpy_dtype
 from anygemm.cuda.runtime import launch, loading, memory
 from anygemm.errors import DeviceError
@@ -185,6 +186,8 @@ def as_cupy():
         patch.setitem(sys.modules, "cupy", SimpleNamespace(asarray=like))
         patch.setattr(memory, "upload", copy)
         patch.setattr(memory, "download", copy)
+        patch.setattr(memory, "wait_for", lambda *_: None)
+        patch.setattr(type(DRIVER), "allocator", _Library.allocator)
         recorder = Recorder(patch)
         recorder.launches = collections.deque(maxlen=1)
         for name, value in {"kernel_on": kernel_on, "_load": load, "_kernels": {}}.items():

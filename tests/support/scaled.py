@@ -144,7 +144,7 @@ def _random_scales(rng, format, shape, data, size):
 def _random_zeros(rng, format, shape, data, codes):
     limit = 255 if data == "random" and codes.is_integer else 3
     low, high = max(codes.lowest, Format(format).lowest, -limit), min(codes.largest, Format(format).largest, limit)
-    zeros = rng.uniform(low, high, shape)
+    zeros = rng.uniform(*sorted((low, high)), shape)
     return reference.convert(zeros if data == "random" else np.round(zeros), Format(format))
 
 
