@@ -172,13 +172,14 @@ def test_only_models_of_transformers_are_built(tmp_path, architectures):
         ag.torch.from_pretrained(tmp_path)
 
 
-def test_a_config_whose_dtype_is_auto_or_unknown(tmp_path):
+def test_a_config_whose_dtype_is_auto_or_whose_fields_are_wrong(tmp_path):
     model = ag.torch.quantize_(tiny_llama(), embeddings="int8")
     model.save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "auto"}))
     tokens = torch.arange(5)[None]
     assert torch.equal(ag.torch.from_pretrained(tmp_path)(tokens).logits, model(tokens).logits)
-    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "float17"}))
-    with pytest.raises(ag.InvalidProblem, match=r"config\.json.*float17"):
-        ag.torch.from_pretrained(tmp_path)
+    for key in ("dtype", "auto_map", "text_config"):
+        (tmp_path / "config.json").write_text(json.dumps(config | {key: "float17"}))
+        with pytest.raises(ag.InvalidProblem, match=r"config\.json.*float17"):
+            ag.torch.from_pretrained(tmp_path)

@@ -13,7 +13,7 @@ from transformers.utils import cached_file, find_adapter_config_file
 from anygemm.checkpoints.folder import INDEX_SUFFIX, find_weights, locate_tensors, read_json
 from anygemm.checkpoints.gguf_file import is_gguf
 from anygemm.checkpoints.loading import open_checkpoint
-from anygemm.checkpoints.settings import SETTINGS_FILES, read_settings
+from anygemm.checkpoints.settings import SETTINGS_FILES, Settings, read_settings
 from anygemm.errors import InvalidProblem, Unsupported
 from anygemm.torch.hub.config import Config, Restoration
 from anygemm.torch.hub.converting import Unread
@@ -111,14 +111,14 @@ def _open_folder(
     for each in () if is_local else SETTINGS_FILES:  # They land beside config.json.
         cached_file(name, each, _raise_exceptions_for_missing_entries=False, **hub)
     settings, config = read_config_file(path), options.pop("config", None)
-    remote = [each for each in settings.get("auto_map") or () if each.startswith("AutoModel")]
+    remote = [each for each in Settings(path, settings).get("auto_map", dict, {}) if each.startswith("AutoModel")]
     if options.get("trust_remote_code") and remote:
         kind = getattr(transformers, max(remote, key=len))
         config = config or transformers.AutoConfig.from_pretrained(name, trust_remote_code=True, **hub)
     else:
         kind = model_class(settings, path)
     settings, config_class = (settings, kind.config_class) if config is None else (config.to_dict(), type(config))
-    for section in (settings, settings.get("text_config") or {}):
+    for section in (settings, Settings(path, settings).get("text_config", dict, {})):
         if section.pop("quantization_config", None) and not is_stored:  # transformers would look for its own kernels.
             raise InvalidProblem(f"{path} says that the model is already quantized; leave quantization_config out")
     return kind, *config_of(config_class, settings, options, path)
