@@ -30,8 +30,8 @@ def read_bitsandbytes(layer: Layer, settings: Settings) -> Tensor:
         state = json.loads(text)
         (outputs, inputs), size, nested_size = state["shape"], state["blocksize"], state.get("nested_blocksize", 1)
         offset = float(state["nested_offset"]) if "nested_blocksize" in state else None
-        if not all(type(each) is int and each > 0 for each in (outputs, inputs, size, nested_size)):
-            raise ValueError("a size is not a positive whole number")
+        if not all(type(each) is int and 0 < each < 2**31 for each in (outputs, inputs, size, nested_size)):
+            raise ValueError("a size is not a positive whole number of 31 bits")
     except DAMAGE as error:
         raise layer.fault(part, f"is damaged ({error!r})") from error
     stream, count = layer.read_bytes("weight"), outputs * inputs

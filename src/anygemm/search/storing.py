@@ -94,6 +94,8 @@ def unpack_index(stored: StoredIndex) -> IndexParts:
             raise InvalidProblem("it has no ids")
         if numbered is not None and (type(numbered) is not int or numbered < end or (ids is None and numbered != end)):
             raise InvalidProblem(f"it numbers {numbered!r} rows, but has the number {end - 1}")
+        if raw is not None and not all(_holds_codes(each, Format(raw)) for each in batches):
+            raise InvalidProblem(f"its rows are not the bits of {raw} codes")
         return IndexParts(read_metric(contents["metric"]).name, batches, raw and Format(raw), numbered, ids)
     except DAMAGE as error:
         reason = error if isinstance(error, Error) else repr(error)
@@ -111,6 +113,12 @@ def batches_in(path: Path) -> IndexParts | None:
         if not parts.raw:
             return parts
         return parts._replace(batches=[each.data.view(str(parts.raw)) for each in parts.batches])
+
+
+def _holds_codes(rows: Any, raw: Format) -> bool:
+    is_plain = raw.family == "unsigned" and not raw.is_packed
+    is_bits = rows.format is Format.bin and rows.data.flags.c_contiguous
+    return bool(is_plain and is_bits and rows.shape[-1] % raw.bits == 0)
 
 
 def _tensor_of(buffer: Buffer) -> Tensor:
