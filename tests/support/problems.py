@@ -276,9 +276,14 @@ class Trial:
             on_the_brink = (np.abs(got) > out_format.largest / 2) & (np.sign(got) == np.sign(stepwise))
             # After large terms cancel, the error alone may pass float16's range, which leaves no bound either.
             cancelled = (out_format is Format.float16) & (np.abs(exact) <= Format.float16.largest) & ~np.isnan(got)
-            excused = same | on_the_brink | cancelled | self._is_lost_infinity(got, exact)
+            excused = same | on_the_brink | cancelled | self._is_lost_infinity(got, exact) | self._may_overflow_sums()
             passed = np.where(np.isfinite(bound), np.abs(got * 1.0 - target) <= bound, excused)
         assert_everywhere(passed, "within the error bound", got=got, exact=target, bound=bound)
+
+    def _may_overflow_sums(self):
+        """Random 64-bit integers, squared by a gate or by each other, reach the end of float32's range on the way."""
+        longest = [each.is_integer and each.bits == 64 for each in self.problem.formats]
+        return self.data == "random" and (all(longest) or (any(longest) and self.descriptor.epilogue.gate))
 
     def _is_lost_infinity(self, got, exact):
         """A smooth activation of a negative gate may underflow to 0, and that times an infinity is NaN."""

@@ -232,7 +232,9 @@ class _Estimate(NamedTuple):
                 grid.values[np.searchsorted(grid.limits, keys_of(end), "right")]
                 for end in (value - error, value + error)
             )
-            return _Estimate(clamped, np.maximum(np.abs(low - clamped), np.abs(high - clamped)))
+            # Measured from the ends, since the caller's exact result may have been rounded otherwise than `value`.
+            least, most = (np.clip(end, format.lowest, format.largest) for end in (value - error, value + error))
+            return _Estimate(clamped, np.maximum(most - low, high - least))
         if _saturates(format):
             lowest, largest = float(format.lowest), float(format.largest)
             pinned = (value - error > largest) | (value + error < lowest)
