@@ -62,7 +62,9 @@ class Accuracy:
         with np.errstate(all="ignore"):
             if offsets is None:
                 return self._bound(a, b, alpha, beta, c, bias, gate)
-            bound, start = np.zeros((len(a.values), b.values.shape[-1])), 0
+            # Rows past the last group are 0, as nearly as the result's format has it.
+            left_over = _Estimate.of(0.0).converted(self.descriptor.out_format).error
+            bound, start = np.full((len(a.values), b.values.shape[-1]), left_over), 0
             for group, end in enumerate(offsets.tolist()):
                 rows, start = slice(start, end), end
                 group_c = None if c is None else np.broadcast_to(c, bound.shape)[rows]
@@ -230,7 +232,9 @@ class _Estimate(NamedTuple):
                 grid.values[np.searchsorted(grid.limits, keys_of(end), "right")]
                 for end in (value - error, value + error)
             )
-            return _Estimate(clamped, np.maximum(np.abs(low - clamped), np.abs(high - clamped)))
+            # Measured from the ends, since the caller's exact result may have been rounded otherwise than `value`.
+            least, most = (np.clip(end, format.lowest, format.largest) for end in (value - error, value + error))
+            return _Estimate(clamped, np.maximum(most - low, high - least))
         if _saturates(format):
             lowest, largest = float(format.lowest), float(format.largest)
             pinned = (value - error > largest) | (value + error < lowest)
