@@ -21,7 +21,7 @@ def operations():
         yield backend, names
 
 
-def test_calls_with_no_operator_break_the_graph(operations):
+def test_calls_with_no_operator_break_the_graph(operations, tmp_path):
     (backend, names), rows = operations, torch.randn(9, 16)
     index = ag.Index(rows, metric="l2")
 
@@ -32,6 +32,9 @@ def test_calls_with_no_operator_break_the_graph(operations):
         best = index.search(y, 2)
         near = index.range_search(y, 80.0)
         weight = ag.prepare(y)
+        ag.save(tmp_path / "rows", {"y": y})
+        index.save(tmp_path / "index")
+        assert len(ag.Index.load(tmp_path / "index")) + len(ag.load(tmp_path / "rows")["y"]) == 12
         return sums + 1, scores, *best, *near, weight._array
 
     for x in torch.randn(2, 3, 16):  # The second time, the launcher knows the calls.

@@ -101,7 +101,7 @@ def _one_kernel(descriptor: GemmDescriptor, target: Target, preference: Preferen
         return CudaProgram(kernel.for_descriptor(descriptor))
     kernels = sorted(candidates(descriptor, target, preference), key=lambda kernel: kernel.cycles())
     for program in map(CudaProgram, kernels):
-        if limit is None or program.workspace_size <= limit:
+        if program.workspace_size <= limit:
             return program
         smallest = min(program.workspace_size, smallest or program.workspace_size)
     raise Unsupported(f"max_workspace_bytes is {limit:,}, but this product needs at least {smallest:,} bytes")

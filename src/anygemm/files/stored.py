@@ -17,6 +17,7 @@ from anygemm.files.container import DAMAGE, METADATA, Container, reading, write_
 from anygemm.files.parts import Array, least_version, put_together, take_apart
 from anygemm.files.paths import as_path
 from anygemm.formats.table import Format
+from anygemm.runtime.following import untraced
 from anygemm.tensors import Tensor
 
 VERSION = 2
@@ -34,6 +35,7 @@ _FIELDS: dict[str, Any] = {
 }
 
 
+@untraced
 def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
     """Write arrays, Tensors and prepared weights, of any library and device, to a safetensors file.
 
@@ -69,6 +71,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Any], *, with_notices: bool 
     write_container(path, arrays, {_VERSION_KEY: str(version), _TENSORS_KEY: json.dumps(descriptions)})
 
 
+@untraced
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     """What `save` wrote, or the arrays of any other safetensors file: NumPy arrays, and Tensors that hold them."""
     file = StoredFile(as_path(path, "path"))

@@ -24,6 +24,7 @@ from anygemm.files.paths import as_path
 from anygemm.forks import Lock
 from anygemm.formats import codec
 from anygemm.runtime.devices import common_device
+from anygemm.runtime.following import untraced
 from anygemm.runtime.site import Site, host_buffer
 from anygemm.search.calls import SEARCHES, SearchRequest, check_indices_fit
 from anygemm.search.chunks import row_count
@@ -90,6 +91,7 @@ class Index:
             A file that is mapped read-only is not copied, and must not change.
     """
 
+    @untraced
     def __init__(
         self,
         database: Any,
@@ -140,6 +142,7 @@ class Index:
         format = self._contents.stretches[0].rows.storage.format
         return f"Index({format}, shape={(len(self), self._kind.length)}, {self._metric}, on {self.device})"
 
+    @untraced
     def add(self, rows: Any, ids: Any = None) -> None:
         """Copy more rows in, with their ids if the index has any. It waits for the GPU."""
         given, site = self._read(rows, "rows")
@@ -155,6 +158,7 @@ class Index:
                 site.wait()  # Any stream may search next.
                 self._contents = _Contents.of(segments, ledger)
 
+    @untraced
     def remove(self, ids: Any) -> int:
         """Remove the rows with these ids, pass over unknown ones, and give how many went. It waits for the GPU."""
         ids = read_ids(ids, "ids", skips_huge=True)
@@ -168,6 +172,7 @@ class Index:
             self._contents = self._compacted(contents) if is_sparse and not self._store.offloads else contents
             return len(rows)
 
+    @untraced
     def search(
         self,
         queries: Any,
@@ -202,6 +207,7 @@ class Index:
         k, request = read_count(k, "k"), self._request(contents, queries)
         return request.answer(self._metric, k, among, pad, None, options, (queries,))
 
+    @untraced
     def range_search(self, queries: Any, threshold: float, *, among: Any = None) -> tuple[Any, Any, Any]:
         """The rows whose distance is at most `threshold`, or whose similarity is at least that. It waits for the GPU.
 
@@ -218,12 +224,14 @@ class Index:
         starts, ids = (each.astype(whole, copy=False) for each in (starts, request.ledger.labelled(rows)))
         return _deliver(starts, lead), _deliver(scores, lead), _deliver(ids, lead)
 
+    @untraced
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, which appears whole or not at all and replaces any that was there."""
         check_destination(path := as_path(path, "path"))
         self._stored().write(path)
 
     @classmethod
+    @untraced
     def load(cls, path: str | os.PathLike[str], *, device: Any = None, offload: bool = False) -> Index:
         """What `save` wrote, on the CPU or on `device`. With `offload`, the rows stay in the file."""
         path, index = as_path(path, "path"), cls.__new__(cls)
@@ -236,6 +244,7 @@ class Index:
         arrays, metadata = self._stored()
         return {"arrays": arrays, "metadata": metadata, "device": self._store.device, "offload": self._store.offloads}
 
+    @untraced
     def __setstate__(self, state: dict[str, Any]) -> None:
         device = HOST  # Unless the GPU that it was on is here too.
         with contextlib.suppress(DeviceError):

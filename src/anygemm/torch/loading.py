@@ -14,7 +14,7 @@ from anygemm.checkpoints.settings import read_settings
 from anygemm.errors import DeviceError
 from anygemm.files.paths import as_path
 from anygemm.torch.linear import read_activations, read_dtype
-from anygemm.torch.pretrained import is_pretrained, pretrained_in, with_transformers
+from anygemm.torch.pretrained import is_pretrained, mark_pretrained, with_transformers
 from anygemm.torch.receiving import Receiver, read_tensor
 from anygemm.torch.swapping import Replacement, check_model, install
 
@@ -37,8 +37,7 @@ def load_(model: Any, folder: str | os.PathLike[str], *, activations: Any = None
         values = {name: receiver.receive(name, read_tensor(entries[name])) for name in receiver.sources}
     _fill(model, receiver, values, dtypes)
     receiver.finish()
-    for each in pretrained_in(model):
-        with_transformers("quantizer").mark(each)
+    mark_pretrained(model)
     return model
 
 

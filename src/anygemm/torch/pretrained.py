@@ -31,3 +31,9 @@ def pretrained_in(module: Any) -> Iterator[Any]:
     else:
         for child in module.children():
             yield from pretrained_in(child)
+
+
+def mark_pretrained(module: Any, rounding: Any = None) -> None:
+    """Tell transformers whether each of its models in a module now has quantized weights."""
+    for each in pretrained_in(module):
+        with_transformers("quantizer").mark(each, rounding)

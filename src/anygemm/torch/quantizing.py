@@ -11,7 +11,7 @@ from anygemm.torch.calibration import round_all
 from anygemm.torch.choosing import choose
 from anygemm.torch.migrating import accept_earlier_states
 from anygemm.torch.options import read_batches, read_rounding
-from anygemm.torch.pretrained import pretrained_in, with_transformers
+from anygemm.torch.pretrained import mark_pretrained
 from anygemm.torch.swapping import check_model, install, uninstall
 
 _GROUPS = (1, 128)
@@ -64,8 +64,7 @@ def quantize_(
     choice.warn()
     install(model, replacements)
     accept_earlier_states(model)
-    for each in pretrained_in(model):
-        with_transformers("quantizer").mark(each, rounding)
+    mark_pretrained(model, rounding)
     return model
 
 
@@ -73,8 +72,7 @@ def dequantize_(model: Any) -> Any:
     """Turn every quantized module of a model back into a plain one with the same values, and return the model."""
     check_model(model)
     uninstall(model)
-    for each in pretrained_in(model):
-        with_transformers("quantizer").mark(each)
+    mark_pretrained(model)
     return model
 
 

@@ -13,7 +13,7 @@ from anygemm.torch.choosing import choose
 from anygemm.torch.offloading import attach_hook, detach_hook
 from anygemm.torch.options import Rounding, read_rounding
 from anygemm.torch.places import Place
-from anygemm.torch.pretrained import pretrained_in, with_transformers
+from anygemm.torch.pretrained import mark_pretrained
 from anygemm.torch.recipe import Recipe, options_of, write_recipe
 from anygemm.torch.swapping import Replacement, check_model, install
 from anygemm.torch.trainable import TrainableLinear
@@ -74,8 +74,7 @@ def freeze_(model: Any) -> Any:
         rounding = _rounding_of(recipe)
         replacements.append(Replacement(places, rounding.round(places[0], places[0].parameter), rounding.activations))
     install(model, replacements)
-    for each in pretrained_in(model):
-        with_transformers("quantizer").mark(each)
+    mark_pretrained(model)
     return model
 
 
