@@ -70,6 +70,8 @@ def products(rng):
     yield product("float32", "float32", 70, 77, 99)
     yield product("float32", "float32", 3, 5, 20_011)
     yield product("float32", "float32", 1, 203, 1031) | {"b": operand(rng, "float32", (1031, 203))}
+    yield product("float64", "float64", 1, 203, 1031)
+    yield product("bfloat16", "int4", 70, 200, 131) | {"b": operand(rng, "int4", (131, 200), (1, 128))}
     yield product("float32", "float32", 3, 5, 7, batch=(1001,))
     yield product("bfloat16", "bfloat16", 2001, 19, 7, out_format="bfloat16")
     yield product("int8", "int8", 5, 77, 4112, out_format="int32")

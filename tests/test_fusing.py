@@ -165,12 +165,13 @@ def test_the_compiler_keeps_the_fusions(name, device):
     expected = outputs_of(model)
 
     def backend(graph, inputs):
-        seen.extend(str(node.target) for node in graph.graph.nodes)
+        seen.extend(f"{node.target}{node.args}" for node in graph.graph.nodes)
         return graph
 
     torch._dynamo.reset()
     got = torch.compile(model, fullgraph=True, backend=backend)(TOKENS.to(device))[0]
-    assert torch.equal(got.cpu(), expected)
+    assert distance(got.cpu(), expected) < 1e-5  # While it is traced, BERT gives its attention a mask.
+    assert not any("\\n" in each for each in seen)  # Inductor copies these into comments.
     assert sum("anygemm.multiply" in each for each in seen) == (1 if name.startswith("Phi") else 2)
 
 

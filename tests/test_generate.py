@@ -1,5 +1,6 @@
 """`ag.torch.generate` gives what `model.generate` does. On the CPU, a step is called where a GPU would replay it."""
 
+import functools
 import gc
 import threading
 import weakref
@@ -11,7 +12,7 @@ from support.devices import cuda_torch
 from support.families import TOKENS, build, inputs_of
 
 import anygemm as ag
-from anygemm.torch.hub import replaying, steps
+from anygemm.torch.hub import replaying, stand_ins, steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:these weights stay", "error:the step cannot")
 LONG = {"max_position_embeddings": 1024, "initializer_range": 0.2}  # Large weights make the context matter.
@@ -273,3 +274,30 @@ class TestGraphs:
         gc.collect()
         agree(model, TOKENS[:, :3], compile=True)
         assert len(captures) == 1
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_numbers_are_written_where_they_are_wanted(device):
+    x = torch.arange(24.0).reshape(2, 4, 3).to(device)
+
+    def results():
+        numbers = [torch.tensor(each, device=device) for each in (0.5, 3, True, [1, 2])]
+        return [*numbers, torch.tensor(1, dtype=torch.half), x[..., [-2], :], x[[0, 1], [3, 0]]]
+
+    with stand_ins.NumbersOnDevice():
+        got = results()
+    torch.testing.assert_close(got, results(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_step_does_not_copy_the_cache_for_each_head(monkeypatch, compile):
+    model = build("LlamaForCausalLM", **LONG, num_attention_heads=4, num_key_value_heads=2)
+    monkeypatch.setattr(steps, "has_graphs", lambda _: True)
+    monkeypatch.setattr(steps, "capture", lambda trial, step, device: step)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager", fullgraph=True))
+    agree(model, attention_mask=PADDED, compile=compile)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        ag.torch.generate(model, TOKENS, max_new_tokens=2, min_new_tokens=2, compile=compile)
+    seen = [each.input_shapes for each in profile.events() if each.name == "aten::scaled_dot_product_attention"]
+    assert [shape[1:3] for shape in seen[-1][:2]] == [[2, 2], [2, 256]]
+    assert stand_ins.ALL_ATTENTION_FUNCTIONS["sdpa"] is stand_ins.sdpa_attention_forward

@@ -1,5 +1,7 @@
 """Every tile, team and cluster that selection can list on Hopper, on shapes that end inside a tile."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from support.devices import skip_unless_runnable
@@ -60,6 +62,15 @@ def test_clusters_share_transposed_operands(tile_m):
         if kernel.tile_n == 128:
             with forced(kernel):
                 check(np.random.default_rng(0), problem)
+
+
+@pytest.mark.parametrize("name", ["int4", "awq", "nvfp4", "fp8 blocks", "rows"])
+def test_weights_that_run_along_n_are_decoded_in_that_order(rng, name):
+    skip_unless_runnable(WGMMA)
+    a, b, scales = WEIGHTS[name]
+    for kind in (scales, dataclasses.replace(scales, block=scales.block[::-1])):
+        problem = ScaledProblem(a, b, 70, 267, 300, b_scales=kind, preference=WGMMA, **ALIGNED | {"b_layout": "padded"})
+        assert "N-major" in check_scaled(rng, problem).sku.passes[0]
 
 
 @pytest.mark.parametrize("name", WEIGHTS)

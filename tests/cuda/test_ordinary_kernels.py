@@ -38,6 +38,17 @@ def test_the_direct_kernel(rng, name, shape, batch):
             check(rng, problem)
 
 
+@pytest.mark.parametrize("name", ["float64", "complex64", "complex128", "int32"])
+@pytest.mark.parametrize("shape", [(1, 203, 1283), (70, 1, 4100), (2, 3, 40_001)], ids=str)
+def test_teams_that_interleave_along_k(rng, name, shape):
+    layouts = {"a_layout": pick(rng, ["row", "offset"]), "b_layout": pick(rng, ["column", "padded_column"])}
+    problem = Problem(name, name, *shape, device="cuda", preference=DIRECT, epilogue=("bias",), **layouts)
+    kernels = kernels_for(check(rng, problem).descriptor, DIRECT)
+    for kernel in varied(rng, [each for each in kernels if each.interleaves], 2):
+        with forced(kernel):
+            check(rng, problem)
+
+
 @pytest.mark.parametrize("name", ["float32", "float64", "complex128", "bfloat16", "int8"])
 @pytest.mark.parametrize(
     ("shape", "batch"), [((2001, 19, 7), ()), ((13, 9, 11), (3, 71)), ((70, 33, 5), (9,))], ids=str

@@ -84,6 +84,7 @@ def conversion_launch(
     sizes: tuple[Count, Count] = source.rows, source.storage.shape[-1]  # Those of a run.
     if writes_columns:
         sizes, (source, destination) = sizes[::-1], (each._replace(open_rows=None).mT for each in (source, destination))
+        scales = scales and scales.mT
     batch, (rows, columns) = source.storage.shape[:-2], source.storage.shape[-2:]
     source_format, destination_format = source.storage.format, destination.storage.format
     reads_runs = source.has_contiguous_rows

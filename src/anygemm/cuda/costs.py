@@ -19,6 +19,7 @@ class Memory:
     aligned_16 = 2.33
     short_row = 25.0  # Of under 128 bytes, in a conversion.
     unpacked = 1.75  # The bytes that a conversion writes, if it widens narrow codes to bytes.
+    decoded_across = 5.0  # The same, if it transposes what it decodes.
     launch = 2350.0  # Of a pass before the main kernel.
     finish = 1900.0  # The same, after it.
     range = 178.0  # Of K, in that pass.
@@ -130,8 +131,11 @@ class Direct:
 class Staged:
     """`pipelines/direct.py`, where the matrices pass through shared memory."""
 
-    load = 1.6  # A plane's load of up to 8 bytes for each lane.
-    result = 3.0
+    issue = 1.0  # Against the instructions that `Direct` counts.
+    load = 0.8  # A plane's load,
+    turn = 0.8  # and each turn that it takes.
+    result = 2.0  # The same for a result.
+    result_turn = 1.0
     plane = 80.0  # Finding its places, and its share of the copies.
     latency = 3000.0  # Of one block.
     overlap = 2.0
@@ -146,6 +150,8 @@ class MmaSync:
     narrow_copy = 1.4  # Added for a row, each time that its copies are as many again.
     bank_conflicts = 0.055  # Added to the multiplications of float32, for each operand that is not turned.
     step = 60.0  # The barrier.
+    uneven = 0.5  # The share of a last tile's time that shows twice, where two blocks share an SM.
+    multiply = 1.0  # Against the instruction's cycles, for float64.
     lonely = 1.3  # With one plane a scheduler.
     lonely_decoding = 1.12  # The same. A second plane gains less, since decoding and mma.sync hardly overlap.
     byte = 0.05  # Stored.

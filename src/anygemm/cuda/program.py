@@ -109,14 +109,16 @@ class KernelProgram(Program[Frame]):
         source, widening = _distinct(side, frame), side.widening
         scales = frame.given[side.slot]._replace(scaling=widening.scaling) if widening.scaling else None
         copy = frame.placed[side.slot] = copy._replace(open_rows=source.open_rows)
-        architecture = self._task.target.architecture
-        if side.name in self.kernel.turned_copies:
-            return [conversion_launch(source, copy, architecture, copies=True, writes_columns=True)]
-        return [
-            conversion_launch(
-                source, copy, architecture, copies=widening.keeps_bits, meaning=widening.meaning, scales=scales
-            )
-        ]
+        launch = conversion_launch(
+            source,
+            copy,
+            self._task.target.architecture,
+            copies=widening.keeps_bits,
+            meaning=widening.meaning,
+            scales=scales,
+            writes_columns=side.name in self.kernel.turned_copies,
+        )
+        return [launch]
 
     def problem(self, frame: Frame, split_stride: int = 0) -> Problem:
         """The arguments of the main kernel, once the passes before it are bound."""

@@ -57,6 +57,11 @@ class Side:
         order = "column" if self.name == "a" else "row"
         return self.layout.order == order and self.layout.alignment >= FULL_ALIGNMENT
 
+    @property
+    def is_decoded_across(self) -> bool:
+        """Whether it must be decoded, and is contiguous across K, as a layer's weight is in the backward pass."""
+        return not self.widening.keeps_bits and self.layout.order not in (self.k_major_order, "strided")
+
     @lazy
     def decoder(self) -> Decoder | None:
         """What decodes it as weights, scales included, if anything can."""

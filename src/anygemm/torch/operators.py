@@ -12,6 +12,7 @@ from anygemm.torch import products
 from anygemm.torch.products import LayerForm, grouped_product, product, rows_of
 from anygemm.torch.weights import operand_of, read_layout
 
+_SEPARATOR = "\t"  # Inductor copies an operator's arguments into comments, which a new line would end.
 _WEIGHT = (
     "str layout, Tensor codes, Tensor? scale, Tensor? zero, Tensor? global_scale, Tensor? group_index, "
     "Tensor? offset=None"
@@ -174,11 +175,11 @@ def _inference_operator(name: str, run: Callable[..., Any], results: Callable[..
     """`run`, which takes a `LayerForm` and tensors, as an operator only where the compiler has to follow it."""
 
     def call(layouts: str, activations: str | None, activation: Any, arguments: list[Any]) -> list[Any]:
-        result = run(LayerForm(tuple(layouts.splitlines()), activations, activation), *arguments)
+        result = run(LayerForm(tuple(layouts.split(_SEPARATOR)), activations, activation), *arguments)
         return list(result) if isinstance(result, tuple) else [result]
 
     def fake(layouts: str, activations: str | None, activation: Any, arguments: list[Any]) -> list[Any]:
-        shapes = [read_layout(each)[0].shape for each in layouts.splitlines()]
+        shapes = [read_layout(each)[0].shape for each in layouts.split(_SEPARATOR)]
         return results(shapes[:1] if activation else shapes, *arguments)
 
     schema = "(str layouts, str? activations, str? activation, Tensor?[] arguments) -> Tensor[]"
@@ -188,7 +189,7 @@ def _inference_operator(name: str, run: Callable[..., Any], results: Callable[..
     def dispatch(form: LayerForm, *arguments: Any) -> Any:
         if not torch.compiler.is_compiling():
             return run(form, *arguments)
-        results = operator("\n".join(form.layouts), form.activations, form.activation, list(arguments))
+        results = operator(_SEPARATOR.join(form.layouts), form.activations, form.activation, list(arguments))
         return results[0] if len(results) == 1 else tuple(results)
 
     return dispatch

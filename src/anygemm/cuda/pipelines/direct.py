@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from anygemm.contract.layout import FULL_ALIGNMENT
@@ -27,7 +27,7 @@ _THIN = 64
 _PATCHES = ((1, 1), (1, 4), (1, 8), (2, 2), (4, 1), (4, 4), (8, 1), (8, 4), (4, 8), (16, 2), (2, 16))
 _LOAD_REGISTERS = 64  # For what a thread has in flight.
 _MOST_SUM_REGISTERS = 32
-_AHEAD_BYTES = 256
+_INTERLEAVED_BYTES = 32
 _STAGED_DEPTH = 4  # Shared memory answers soon.
 
 
@@ -49,6 +49,8 @@ class DirectKernel(Kernel):
     columns: int
     teams: int
     chain: int
+    most_threads: int = _THREADS
+    interleaves: bool = False
 
     @property
     def depth(self) -> int:
@@ -56,7 +58,7 @@ class DirectKernel(Kernel):
         d = self.task.descriptor
         bits = self.rows * d.a_format.bits + self.columns * d.b_format.bits
         fitting = 1 << max(32 * _LOAD_REGISTERS // bits, 1).bit_length() - 1
-        return min(fitting, 32, power_of_two(max(d.k, 1)))
+        return min(fitting, 32, self.chain, power_of_two(max(d.k, 1)))
 
     @property
     def sum_registers(self) -> int:
@@ -71,7 +73,7 @@ class DirectKernel(Kernel):
     @property
     def team_threads(self) -> int:
         """Each has its own patch."""
-        return min(_THREADS // self.teams, power_of_two(max(self.patches(self.task.descriptor.m), 1)))
+        return min(self.most_threads // self.teams, power_of_two(max(self.patches(self.task.descriptor.m), 1)))
 
     @property
     def threads(self) -> int:
@@ -143,7 +145,8 @@ class DirectKernel(Kernel):
             (a, b), task.operands, (down, across), (self.rows, self.columns), strict=True
         ):
             apart = own * (side.row_bytes if reading.along == "K" else side.widening.source.bits // 8)
-            lines += reading.loads * (cost.load + cost.line * others * max(count * min(apart / 128, 1), 1))
+            places = max(others * self.chain * side.widening.source.bits / 1024, 1) if self.interleaves else others
+            lines += reading.loads * (cost.load + cost.line * places * max(count * min(apart / 128, 1), 1))
         issue = self._step_instructions(a, b) / 4
         planes = ceil_div(self.threads, 32) * min(self.split_steps / self.teams, 1)
         result = cost.result if d.out_layout.alignment >= FULL_ALIGNMENT else cost.lone_result
@@ -152,7 +155,9 @@ class DirectKernel(Kernel):
         streamed = sum(
             side.sizes[0] for side in task.operands if side.layout.order == side.k_major_order and side.row_bytes > 512
         )
-        streaming = cost.scattered * streamed / (costs.Memory.rate * task.target.multiprocessors)
+        streaming = (
+            (not self.interleaves) * cost.scattered * streamed / (costs.Memory.rate * task.target.multiprocessors)
+        )
         return max(overlapped(working, waiting, cost.overlap), streaming)
 
     @property
@@ -170,6 +175,7 @@ class DirectKernel(Kernel):
             "HAS_TAIL": problem.k % self.depth != 0,
             "ONE_TURN": self.has_one_turn,
             "TEAMS": self.teams,
+            "INTERLEAVES": self.interleaves,
             "IS_STAGED": self._stages(problem),
             "THREADS": self.threads,
             "BLOCKS_PER_SM": self.blocks_per_sm,
@@ -178,8 +184,7 @@ class DirectKernel(Kernel):
         for side, lines in zip(task.operands, (self.rows, self.columns), strict=True):
             name, (along, unit, _) = side.name.upper(), self._reading(side, lines)
             constants |= {f"{name}Format": format_type(side.widening.source), f"{name}_ALONG": f"Along::{along}"}
-            streams = along == "K" and side.row_bytes > 512 and side.rows > _THIN
-            constants |= {f"{name}_UNIT": unit, f"{name}_AHEAD": streams * _AHEAD_BYTES}
+            constants[f"{name}_UNIT"] = unit
         return Launch(
             KernelSource("gemm/direct.cuh", config_header(constants), task.target.architecture),
             self.blocks(problem.m),
@@ -231,9 +236,17 @@ class StagedKernel(DirectKernel):
     def busy_cycles(self) -> float:
         task, d, cost = self.task, self.task.descriptor, costs.Staged
         readings = self._reading(task.operands[0], self.rows), self._reading(task.operands[1], self.columns)
-        loads = sum(each.loads * max(each.unit / 8, 1) for each in readings)
-        step = max(self._step_instructions(*readings) / 4, cost.load * loads)
-        results = self.rows * self.columns * cost.result
+        across = min(ceil_div(d.n, self.columns), 32)
+        down, size = ceil_div(32, across), d.out_format.bits // 8
+        loads = 0.0
+        for reading, side, lanes, own in zip(
+            readings, task.operands, (down, across), (self.rows, self.columns), strict=True
+        ):
+            apart = own * (side.row_bytes if reading.along == "K" else side.widening.source.bits // 8)
+            loads += reading.loads * (cost.load + cost.turn * _bank_turns(lanes, apart, reading.unit))
+        step = max(cost.issue * self._step_instructions(*readings) / 4, loads)
+        turns = max(_bank_turns(across, self.columns * size, size), _bank_turns(down, self.rows * d.n * size, size))
+        results = self.rows * self.columns * (cost.result + cost.result_turn * turns)
         block = ceil_div(self.threads, 32) * (ceil_div(d.k, self.depth) * step + results + cost.plane)
         blocks = ceil_div(self.blocks(d.m), task.target.multiprocessors)
         return overlapped(blocks * block, ceil_div(blocks, self.blocks_per_sm) * cost.latency, cost.overlap)
@@ -244,6 +257,11 @@ class StagedKernel(DirectKernel):
         if math.prod(distinct := self.task.operands[1].batch) == 1:
             b = b._replace(storage=b.storage._replace(shape=(*distinct, *b.storage.shape[-2:])))
         return _is_dense(a) and _is_dense(out) and (_is_dense(b) or _is_dense(b.mT))
+
+
+def _bank_turns(places: int, apart: int, unit: int) -> int:
+    """The turns in which shared memory serves a plane that wants `unit` bytes at each of so many places."""
+    return ceil_div(places, 128 // max(math.gcd(apart, 128), unit, 4)) if apart % 4 == 0 else 1
 
 
 def _is_dense(matrix: Placed) -> bool:
@@ -276,9 +294,38 @@ def candidates(task: Task) -> Iterator[DirectKernel]:
         cuts = task.split_choices(chain, sharers // 32)
         for (splits, steps), teams in itertools.product(cuts, (1, 2, 4, 8, 16, 32)):
             if patches < 2**31 and teams < 2 * steps and min(steps, sharers // splits, 32) // 4 < teams <= 4 * sharers:
-                yield DirectKernel(
+                kernel = DirectKernel(
                     task=task, splits=splits, split_steps=steps, rows=rows, columns=columns, teams=teams, chain=chain
                 )
+                yield kernel
+                # With few blocks, smaller ones load the SMs more evenly.
+                if kernel.threads == _THREADS and 1 < kernel.blocks(d.m) / task.target.multiprocessors < 3:
+                    yield replace(kernel, most_threads=_THREADS // 2)
+        if patches < 2**31 and rows * columns >= 4:
+            yield from _interleaved(task, rows, columns, sharers)
+
+
+def _interleaved(task: Task, rows: int, columns: int, sharers: int) -> Iterator[DirectKernel]:
+    """For long rows whose sums may take any order. A plane then reads one run of each."""
+    if task.is_strict or not all(
+        side.layout.order == side.k_major_order and side.row_bytes > 1024 for side in task.operands
+    ):
+        return
+    chain = 8 * _INTERLEAVED_BYTES // max(side.widening.source.bits for side in task.operands)
+    for (splits, steps), teams in itertools.product(task.split_choices(chain, sharers // 128), (32, 64, 128)):
+        kernel = DirectKernel(
+            task=task,
+            splits=splits,
+            split_steps=steps,
+            rows=rows,
+            columns=columns,
+            teams=teams,
+            chain=chain,
+            most_threads=teams,
+            interleaves=True,
+        )
+        if kernel.depth == chain and teams <= min(steps, 4 * sharers):
+            yield kernel
 
 
 def _staged(task: Task, rows: int, columns: int) -> Iterator[StagedKernel]:

@@ -95,7 +95,10 @@ class Kernel(abc.ABC):
     @property
     def resident_blocks(self) -> int:
         """How many blocks run at once, if each fills an SM."""
-        return self.task.target.multiprocessors // self.cluster * self.cluster
+        multiprocessors = self.task.target.multiprocessors
+        # A cluster lies in one group of SMs, and groups differ in size. An H100's 132 SMs hold 30 clusters of four.
+        usable = multiprocessors if self.cluster <= 2 else multiprocessors * 10 // 11
+        return usable // self.cluster * self.cluster
 
     @property
     def persistent_blocks(self) -> int | None:
@@ -186,7 +189,8 @@ class Kernel(abc.ABC):
             if not reads:
                 short_rows = (operand.row_bytes < 128) * own / max(operand.row_bytes, 1)
                 unpacks = operand.widening.source.is_packed and operand.widening.math.bits == 8
-                written = widened * (cost.unpacked if unpacks else 1)
+                crosses = operand.is_decoded_across and operand.name not in self.turned_copies
+                written = widened * (cost.decoded_across if crosses else cost.unpacked if unpacks else 1)
                 passes += cost.launch + (own + written + cost.short_row * cost.rate * short_rows) / bandwidth
             passes += cost.launch + widened / bandwidth if task.route.uses_row_counts else 0
         return (

@@ -30,7 +30,6 @@ from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Launch
 from anygemm.cuda.task import Side, Task
 from anygemm.cuda.wrappers import mma_sync_name, mma_sync_wrapper
-from anygemm.formats.storage import round_up
 
 UNITS: tuple[Unit, ...] = ("mma.sync", "cuda cores")
 # A block's tile, and one plane's rectangle of it.
@@ -155,6 +154,7 @@ class MmaSyncKernel(TiledKernel):
     def busy_cycles(self) -> float:
         task, d, cost = self.task, self.task.descriptor, costs.MmaSync
         multiply = self.tile_m // 16 * self.tile_n // 8 * STEP_BYTES // 32 * task.route.instruction.cycles
+        multiply *= cost.multiply if task.route.accumulator.bits > 32 and self.on_tensor_cores else 1
         # Shared memory moves one staged row a cycle; CUDA cores read theirs several times over.
         reads = self.plane_m + self.plane_n if self.on_tensor_cores else 2 * self.plane_m + 4 * self.plane_n
         b_share = self.b_row_bytes / STEP_BYTES
@@ -171,9 +171,9 @@ class MmaSyncKernel(TiledKernel):
                 multiply += cost.narrow_copy * lines * (FULL_ALIGNMENT / width - 1)
         step = max(multiply, moving) + cost.unhidden * min(multiply, moving) + cost.step
         store = rows * columns * self.stored_format.bits / 8 * cost.byte
-        tiles = ceil_div(self.tiles, task.target.multiprocessors)
+        tiles: float = ceil_div(self.tiles, task.target.multiprocessors)
         if tiles > self.blocks_per_sm:  # Blocks that share an SM are apt to have equally many tiles.
-            tiles = round_up(tiles, self.blocks_per_sm)
+            tiles += cost.uneven * (-tiles % self.blocks_per_sm)
         lonely = self.compute_planes * min(tiles, self.blocks_per_sm) < 8  # One plane a scheduler hides no latency.
         slowing = 1 if not lonely else cost.lonely_decoding if self.decodes else cost.lonely
         return tiles * (self.split_steps * step * slowing + store + cost.tile / self.blocks_per_sm)

@@ -15,6 +15,7 @@ from anygemm.cuda.pipelines.kernel import (
     LOAD_PLANES,
     STEP_BYTES,
     STRIP_ROWS,
+    Axis,
     Roles,
     TiledKernel,
     overlapped,
@@ -87,7 +88,10 @@ class WgmmaKernel(TiledKernel):
         return max(min(in_strip - slabs, self.spare_registers // (row_bytes // 8)), 0)
 
     def reads(self, operand: Side) -> bool:
-        return self.task.is_native(operand) or _transposes(operand)
+        return self.task.is_native(operand) or _lies_transposed(operand)
+
+    def _transposes(self, operand: Side) -> bool:
+        return _lies_transposed(operand) or operand.name in self.turned_copies
 
     def _multiply_cycles(self, warpgroups: int) -> float:
         """Of one step. A warpgroup that promotes alone leaves the tensor cores idle while it adds."""
@@ -108,7 +112,7 @@ class WgmmaKernel(TiledKernel):
         rows, columns = min(self.tile_m, a.rows), min(self.tile_n, self.task.columns)
         a_sharers, b_sharers = self.blocks_along("N"), self.blocks_along("M")
         asked = self._asking_cycles(a, rows, a_sharers) + self._asking_cycles(b, columns, b_sharers)
-        received = cost.row * (rows + columns) + cost.shared_row * (rows * (a_sharers - 1) + columns * (b_sharers - 1))
+        received = cost.row * (rows + columns) + cost.shared_row * (rows * (a_sharers > 1) + columns * (b_sharers > 1))
         load = overlapped(asked, received, cost.load_overlap) + cost.latency / self.stages
         # A large product is held back by power, and loads draw some.
         step = overlapped(self._multiply_cycles(ceil_div(rows, 64)), load, cost.overlap) + cost.power * asked
@@ -119,18 +123,18 @@ class WgmmaKernel(TiledKernel):
 
     @property
     def start_cycles(self) -> float:
-        return costs.Wgmma.start + costs.Wgmma.cluster * (self.cluster - 1)
+        return costs.Wgmma.start + costs.Wgmma.cluster * (self.cluster > 1)
 
     def _maps(self, operand: Side, matrix: Placed | None, rows: int, sharers: int) -> list[TensorMap]:
         """Each block that shares the operand fetches a part of a box's rows."""
         assert matrix is not None
-        if _transposes(operand):
+        if self._transposes(operand):
             return operand_maps(matrix.mT, STEP_BYTES, 64 // sharers)
         return operand_maps(matrix, STEP_BYTES, rows // sharers)
 
     def launch(self, problem: Problem, epilogue: Constants) -> Launch:
         task = self.task
-        a_transposed, b_transposed = (_transposes(operand) for operand in task.operands)
+        a_transposed, b_transposed = map(self._transposes, task.operands)
         problem = with_cache_hints(task, problem, self.tile_m)
         maps = self._maps(task.operands[0], problem.a, self.tile_m, self.blocks_along("N"))
         for weight in problem.weights:
@@ -193,15 +197,29 @@ def candidates(task: Task) -> Iterator[WgmmaKernel]:
                 stages=stages,
                 splits=splits,
                 split_steps=split_steps,
+                turned_copies=("b",) if _turns_b(task) else (),
             )
             if tile_m <= 256 and kernel.fits_registers:
                 yield kernel
-                # A tile of one step is bound by its stores, and waiting for a peer only holds those up.
-                shares = task.can_share and split_steps > 1 and not task.scales_at_promotion
-                if shares and d.m > tile_m:
-                    yield dataclasses.replace(kernel, cluster=2, cluster_axis="M")
-                if shares and task.columns > tile_n:
-                    yield dataclasses.replace(kernel, cluster=2, cluster_axis="N")
+                yield from _clusters(kernel)
+
+
+def _clusters(kernel: WgmmaKernel) -> Iterator[WgmmaKernel]:
+    task, (a, b) = kernel.task, kernel.task.operands
+    # A tile of one step is bound by its stores, and waiting for a peer only holds those up.
+    if not task.can_share or kernel.split_steps == 1 or task.scales_at_promotion:
+        return
+    ways: tuple[tuple[Axis, int, Side, int], ...] = (
+        ("M", ceil_div(a.rows, kernel.tile_m), b, kernel.tile_n // task.b_count),
+        ("N", ceil_div(task.columns, kernel.tile_n), a, kernel.tile_m),
+    )
+    for axis, tiles, shared, rows in ways:
+        if tiles > 1:
+            yield dataclasses.replace(kernel, cluster=2, cluster_axis=axis)
+        # TMA is slowest on rows that start inside a sector. Only those repay the SMs that clusters of four leave idle.
+        if tiles > 2 and rows % 32 == 0 and shared.row_bytes % 32 and task.is_native(shared):
+            four = dataclasses.replace(kernel, cluster=4, cluster_axis=axis)
+            yield from [four] * (four.tiles <= four.resident_blocks)
 
 
 def _widths(task: Task) -> list[int]:
@@ -209,13 +227,20 @@ def _widths(task: Task) -> list[int]:
     if task.scales_at_promotion:  # Each instruction's columns must lie in one block of b's scales.
         return [256] if task.b_count > 1 else [width for width in _WIDTHS if 256 % width == 0]
     # A transposed b comes in panels, and a slab's row has at least 32 bytes.
-    multiple = 64 if _transposes(task.operands[1]) else 32 if task.descriptor.out_format.bits <= 8 else 16
+    is_transposed = _lies_transposed(task.operands[1]) or _turns_b(task)
+    multiple = 64 if is_transposed else 32 if task.descriptor.out_format.bits <= 8 else 16
     widths = [width for width in _WIDTHS if width % (multiple * task.b_count) == 0]
     return [width for width in widths if width < 2 * task.columns] or widths[-1:]
 
 
-def _transposes(operand: Side) -> bool:
+def _lies_transposed(operand: Side) -> bool:
     return operand.is_row_major and operand.widening.keeps_bits and operand.widening.math.bits == 16
+
+
+def _turns_b(task: Task) -> bool:
+    """Whether the copy of b keeps its order. A narrower one would be mostly padding."""
+    b = task.operands[1]
+    return b.is_decoded_across and b.widening.math.bits == 16 and b.rows >= 64
 
 
 def check_tma_reach(task: Task) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ import torch
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import Cache, StaticCache, StaticLayer, StaticSlidingWindowLayer
+
+from anygemm.torch.hub.stand_ins import NumbersOnDevice, sharing_keys
 
 _MOST_COMPILED = 256
 
@@ -110,11 +113,13 @@ class DecoderStep:
         if self.positions is not None:
             given["position_ids"] = self.positions
         with _as_in_decoding(model):
-            inputs = model.prepare_inputs_for_generation(self.tokens, next_sequence_length=1, **given)
+            with NumbersOnDevice():
+                inputs = model.prepare_inputs_for_generation(self.tokens, next_sequence_length=1, **given)
             if model.config._attn_implementation == "sdpa":
                 additive = functools.partial(_additive, model.dtype)
                 inputs["attention_mask"] = tree_map_only(torch.Tensor, additive, inputs.get("attention_mask"))
-            return (forward or model)(**inputs, return_dict=True).logits[:, -1]
+            with contextlib.nullcontext() if forward else NumbersOnDevice():  # The compiler keeps its own constants.
+                return (forward or model)(**inputs, return_dict=True).logits[:, -1]
 
     def capture(self, model: Any, constants: Mapping[str, Any], compile: bool) -> None:
         """Raises if the step needs the host."""
@@ -154,14 +159,16 @@ def capture(trial: Callable[[], Any], step: Callable[[], None], device: Any) -> 
 def _as_in_decoding(model: Any) -> Iterator[None]:
     """Some versions of transformers run experts otherwise while they decode. Autocast's copies would not last."""
     for_experts = getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)
-    with for_experts(), torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False):
+    autocast = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
+    with for_experts(), autocast, sharing_keys():
         yield
 
 
 @contextlib.contextmanager
 def _refusing_to_wait() -> Iterator[None]:
     mode = torch._C._cuda_get_sync_debug_mode()
-    torch._C._cuda_set_sync_debug_mode(2)
+    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+        torch._C._cuda_set_sync_debug_mode(2)
     try:
         yield
     finally:

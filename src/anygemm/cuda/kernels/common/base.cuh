@@ -37,7 +37,7 @@ INLINE constexpr int common_unit(int a, int b) { return (a | b) & -(a | b); }
 
 INLINE int lane_index() { return threadIdx.x % 32; }
 
-// Taken from lane 0, so that the compiler knows that it is the same across the warp.
+// Taken from lane 0, so that the compiler knows that it is the same across the warp. Every lane must make the call.
 INLINE int plane_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
 // The types of the generated constants.

@@ -18,6 +18,17 @@ INLINE void await_earlier_kernels() {
 #endif
 }
 
+// Asks L2 for a line. Every write passes through L2, so this need not wait for the kernel before.
+INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// The same for the whole units of 16 bytes in a range, on the chips that start early.
+INLINE void prefetch_range(const char* start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  const int head = -u64(start) % 16, whole = (bytes - head) & ~15;
+  if (whole > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start + head), "r"(whole));
+#endif
+}
+
 // ---- Every chip
 
 template <class T> INLINE T from_lane(T value, int lane) {
@@ -139,8 +150,6 @@ INLINE void await_phase(u32 barrier, u32 parity) {
 }
 
 INLINE void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
-
-INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Counts as one arrival, once the thread's `cp.async` copies have landed.
 INLINE void arrive_after_copies(u32 barrier) {

@@ -45,6 +45,13 @@ template <class S, class Real> class ScaleReader {
       const int block = S::block_columns == WHOLE_AXIS ? 0 : column / S::block_columns;
       return read_codes(scales + i64(block) * scale_stride, zeros + i64(block) * zero_stride, offsets + i64(block) * offset_stride);
     }
+
+    INLINE void prefetch(u32 column) const {
+      const i64 block = S::block_columns == WHOLE_AXIS ? 0 : column / S::block_columns;
+      if constexpr (S::has_scale) prefetch_line(scales + block * scale_stride);
+      if constexpr (S::has_zero) prefetch_line(zeros + block * zero_stride);
+      if constexpr (S::has_offset) prefetch_line(offsets + block * offset_stride);
+    }
   };
 
   INLINE ScaleReader(const Scales& scales, const Batch& batch, u32 index)

@@ -1,14 +1,14 @@
 // Thin and tiny products, of any strides, on CUDA cores. A thread reads what its own patch of ROWS x COLUMNS sums
 // needs, and L1 serves what neighbours share. K is cut into chains, which a block's teams take in turn, and which are
-// added in order. With IS_STAGED, the matrices are dense and K is one chain, and a block's part of each is a `Span`.
+// added in order. With INTERLEAVES, a chain is one step, so that neighbouring teams share lines of memory, and each team
+// keeps its sums to the end. With IS_STAGED, the matrices are dense and K is one chain, and a block's part of each is a `Span`.
 #include "common/ptx.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/spans.cuh"
 
 // LINES rows of a, or columns of b, over DEPTH elements of K. Loads are UNIT bytes wide, along the axis ALONG.
 // Lines past the edge repeat the last one, unless the loads run along them: then there are none.
-// A thread that streams rows of its own asks L2 for what lies AHEAD bytes on, since it has too few loads in flight.
-template <class F, int LINES, Along ALONG, int UNIT, int AHEAD> class Patch {
+template <class F, int LINES, Along ALONG, int UNIT> class Patch {
   static constexpr int RUN = ALONG == Along::K ? DEPTH : ALONG == Along::LINES ? LINES : 1;
   static constexpr int STARTS = ALONG == Along::LINES ? 1 : LINES;
 
@@ -34,11 +34,6 @@ template <class F, int LINES, Along ALONG, int UNIT, int AHEAD> class Patch {
     }
   }
 
-  INLINE void prefetch(i64 first, i64 end) const {
-    if (AHEAD > 0 && first * F::bytes % 128 == 0 && first + AHEAD / F::bytes < end)
-      UNROLL for (const char* start : starts) prefetch_line(start + first * F::bytes + AHEAD);
-  }
-
   INLINE auto at(int line, int k) const {
     if constexpr (ALONG == Along::K) return decode<F>(runs[line][0].get(k));
     else if constexpr (ALONG == Along::LINES) return decode<F>(runs[0][k].get(line));
@@ -46,8 +41,8 @@ template <class F, int LINES, Along ALONG, int UNIT, int AHEAD> class Patch {
   }
 };
 
-using A = Patch<AFormat, ROWS, A_ALONG, A_UNIT, A_AHEAD>;
-using B = Patch<BFormat, COLUMNS, B_ALONG, B_UNIT, B_AHEAD>;
+using A = Patch<AFormat, ROWS, A_ALONG, A_UNIT>;
+using B = Patch<BFormat, COLUMNS, B_ALONG, B_UNIT>;
 using Sums = Sum[ROWS][COLUMNS];
 
 template <bool WHOLE> INLINE void multiply(Sums& sums, A& a, B& b, i64 first, int count) {
@@ -58,10 +53,7 @@ template <bool WHOLE> INLINE void multiply(Sums& sums, A& a, B& b, i64 first, in
 }
 
 INLINE void multiply_chain(Sums& sums, A& a, B& b, i64 first, i64 end) {
-  _Pragma("unroll 1") for (; first + DEPTH <= end; first += DEPTH) {
-    a.prefetch(first, end), b.prefetch(first, end);
-    multiply<true>(sums, a, b, first, DEPTH);
-  }
+  _Pragma("unroll 1") for (; first + DEPTH <= end; first += (INTERLEAVES ? TEAMS : 1) * DEPTH) multiply<true>(sums, a, b, first, DEPTH);
   if (HAS_TAIL && first < end) multiply<false>(sums, a, b, first, end - first);
 }
 
@@ -137,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL_NAME
   for (i64 first = begin; first < end; first += TEAMS * CHAIN) {
     const i64 own = first + threadIdx.y * CHAIN;
     Sums sums = {};
-    if (place.exists) multiply_chain(sums, a, b, own, smaller(own + CHAIN, end));
+    if (place.exists) multiply_chain(sums, a, b, own, INTERLEAVES ? end : smaller(own + CHAIN, end));
     if constexpr (TEAMS == 1) {
       UNROLL for (int i = 0; i < ROWS; ++i)
         UNROLL for (int j = 0; j < COLUMNS; ++j) totals[i][j] = plus(totals[i][j], sums[i][j]);
@@ -152,6 +144,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL_NAME
         if (row < ROWS)
           _Pragma("unroll 8") for (int team = 0; team < TEAMS; ++team)
             UNROLL for (int j = 0; j < COLUMNS; ++j) totals[i][j] = plus(totals[i][j], posted[team][row][j][threadIdx.x]);
+      if constexpr (INTERLEAVES) break;
     }
   }
   char* const out = problem.out.start(problem.batch, place.batch) + place.split * problem.split_stride;

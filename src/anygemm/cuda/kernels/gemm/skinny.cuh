@@ -80,6 +80,8 @@ KERNEL_NAME(const __grid_constant__ Joint<Problem> joint) {
   Wide wide([&](int row) { return block.wide_row(row); });
   Thin thin([&](int row) { return block.thin_row(row); });
   const i64 end = (block.place.split + 1) * problem.split_steps, whole_end = smaller(end, problem.k / STEP);
+  constexpr int WIDE_STEP_BYTES = STEP * WideFormat::bits / 8;
+  block.prefetch_rows((end - problem.split_steps) * WIDE_STEP_BYTES, whole_end * WIDE_STEP_BYTES);
   await_earlier_kernels();
 
   // Multiply.

@@ -56,6 +56,14 @@ class SkinnyBlock {
     return wide.start(problem.batch, place.batch) + wide_index(row) * wide.row_stride;
   }
 
+  // Keeps memory busy while the kernel before drains, with the start of each row's range of K.
+  // More than it can deliver meanwhile would delay the first loads.
+  INLINE void prefetch_rows(i64 first_byte, i64 end_byte) const {
+    constexpr u32 ALL_LINES = 5 * 1024 * 1024 / 128;
+    const u32 rows = tile_rows * B_COUNT, lines = ALL_LINES / rows / gridDim.x;
+    if (!GROUPED && threadIdx.x < rows) prefetch_range(wide_row(threadIdx.x) + first_byte, clamp<i64>(end_byte - first_byte, 0, 128 * lines));
+  }
+
   template <class Reader> INLINE Reader wide_reader(int row) const {
     return Reader(WIDE_IS_A ? problem.a_scales : problem.b_scales[row / 8 % B_COUNT], problem.batch, place.batch);
   }

@@ -13,8 +13,8 @@ struct Parameters {
 
 extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Parameters parameters) {
   __shared__ int earlier_by_plane[32], own_by_plane[32];
-  const u32 expert = blockIdx.x, experts = parameters.experts, choices = parameters.choices, planes = blockDim.x / 32;
-  const u32 share = ceil_div<u32>(parameters.count, blockDim.x) * 32, begin = plane_index() * share + lane_index();
+  const u32 expert = blockIdx.x, experts = parameters.experts, choices = parameters.choices, planes = blockDim.x / 32, plane = plane_index();
+  const u32 share = ceil_div<u32>(parameters.count, blockDim.x) * 32, begin = plane * share + lane_index();
   const auto choice = [&](u32 i) -> u32 {
     if (i >= parameters.count) return experts + 1;
     return smaller<u64>(parameters.chosen[i / choices * parameters.token_stride + i % choices * parameters.choice_stride], experts);
@@ -28,10 +28,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_c
     earlier += found < expert, own += found == expert;
   }
   earlier = __reduce_add_sync(~0u, earlier), own = __reduce_add_sync(~0u, own);
-  if (lane_index() == 0) earlier_by_plane[plane_index()] = earlier, own_by_plane[plane_index()] = own;
+  if (lane_index() == 0) earlier_by_plane[plane] = earlier, own_by_plane[plane] = own;
   __syncthreads();
   int row = 0;
-  for (u32 plane = 0; plane < planes; ++plane) row += earlier_by_plane[plane] + (plane < plane_index()) * own_by_plane[plane];
+  for (u32 i = 0; i < planes; ++i) row += earlier_by_plane[i] + (i < plane) * own_by_plane[i];
   if (threadIdx.x == blockDim.x - 1 && expert < experts) parameters.offsets[expert] = row + own;
 
   // Place.

@@ -139,6 +139,10 @@ class Stream {
     }
   }
 
+  INLINE void prefetch_scales() const {
+    UNROLL for (const auto& row : scale_rows) row.prefetch(smaller(first, k - 1));
+  }
+
   // Chunks past the end of K are zeros, and take the last scale.
   INLINE void load(Step& into) {
     UNROLL for (int i = 0; i < 2; ++i) {
@@ -211,9 +215,11 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_PLANES, 1) KERNEL_NAME(co
   const int end = smaller<int>((block.place.split + 1) * problem.split_steps, ceil_div<int>(problem.k, STEP));
   const int first = block.place.split * problem.split_steps, panel_steps = parameters.panel_turns * teams, pitch = parameters.pitch;
   int step = first + team;
+  block.prefetch_rows(first * (STEP / CHUNK * Chunk::bytes), smaller<int>(end * STEP, problem.k) / CHUNK * Chunk::bytes);
+  Stream stream(problem, block, 16 * row_plane, step, teams);
+  stream.prefetch_scales();
   __syncthreads();
   await_earlier_kernels();
-  Stream stream(problem, block, 16 * row_plane, step, teams);
 
   const auto panel_at = [&](int step, u32 start) {
     return Panel(parameters, start, block.thin_rows, step, smaller(panel_steps, end - step));
