@@ -44,6 +44,14 @@ def rng(request):
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Each of PyTorch's."""
+    if request.param == "cuda":
+        importlib.import_module("support.devices").cuda_torch()
+    return request.param
+
+
 @pytest.fixture
 def cupy():
     return pytest.importorskip("cupy")

@@ -12,13 +12,6 @@ import anygemm as ag
 pytestmark = pytest.mark.filterwarnings("ignore:these weights stay")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    if request.param == "cuda":
-        cuda_torch()
-    return request.param
-
-
 def experts(family, device, **options):
     """A quantized module of experts, transformers' own with the same values, and arguments that leave one idle."""
     model = ag.torch.quantize_(build(family), **options).to(device)

@@ -18,13 +18,6 @@ from anygemm.torch import products
 pytestmark = pytest.mark.filterwarnings("ignore:these weights stay")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    if request.param == "cuda":
-        cuda_torch()
-    return request.param
-
-
 @pytest.fixture
 def fused_calls(monkeypatch):
     """The weights and the activation of each call that has more than one product and nothing else."""

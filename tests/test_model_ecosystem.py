@@ -8,20 +8,12 @@ import weakref
 import pytest
 import torch
 import transformers
-from support.devices import cuda_torch
 from support.families import TOKENS, build, distance, outputs_of, quantized_in, size_of
 
 import anygemm as ag
 
 peft, accelerate = pytest.importorskip("peft"), pytest.importorskip("accelerate")
 pytestmark = pytest.mark.filterwarnings("ignore:these weights stay")
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    if request.param == "cuda":
-        cuda_torch()
-    return request.param
 
 
 def with_lora(model, targets=("q_proj", "down_proj"), **options):

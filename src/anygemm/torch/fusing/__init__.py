@@ -1,12 +1,13 @@
 """Fewer launches in an unchanged model: a module whose layers can run together becomes a subclass that runs them so.
 
-It keeps its children, and its own `forward` serves whenever a hook, an adapter or a gradient could tell.
+It keeps its children, and its own `forward` serves whenever a hook, an adapter or a gradient could tell. The norms
+beside them become one operation each in the same way.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 
 from anygemm.torch.fusing.kinds import Shared
 from anygemm.torch.fusing.plans import FusionPlan
+from anygemm.torch.holder import Holder
 from anygemm.torch.linear import CALLER
 
 
@@ -25,7 +27,9 @@ class Fused:
 
     def _fused_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         forward = self._plain_class.forward
-        plan = None if torch.is_grad_enabled() else self._fusion_plan_for(forward)
+        is_norm = not self._modules  # It has gradients, but a compiler does better with its parts.
+        is_left = torch.compiler.is_compiling() if is_norm else torch.is_grad_enabled()
+        plan = None if is_left else self._fusion_plan_for(forward)
         if plan is None:
             return forward(self, *args, **kwargs)
         is_one_tensor = len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor
@@ -65,13 +69,24 @@ class Fused:
 
 
 def fuse(model: Any, layers: Any) -> None:
-    """Change the class of each parent of these layers that has anything to fuse."""
+    """Change the class of each parent of these layers that has anything to fuse, and of the norms around them."""
+    for module in filter(_may_subclass, _candidates(model, layers)):
+        if not isinstance(module, Fused):
+            plan = FusionPlan(module, type(module).forward)
+            if not (plan.fusions or plan.norm):
+                continue
+            module.__class__, module._fusion_plan = _fused_class(module.__class__), plan
+        module._foresee_fusions()
+
+
+def _candidates(model: Any, layers: Any) -> Iterator[Any]:
+    """A block that holds none of the layers keeps its norms, so what is skipped keeps its bits."""
     for module in model.modules():
-        if any(child in layers for child in module._modules.values()) and _may_subclass(module):
-            if not isinstance(module, Fused) and (plan := FusionPlan(module, type(module).forward)).fusions:
-                module.__class__, module._fusion_plan = _fused_class(module.__class__), plan
-            if isinstance(module, Fused):
-                module._foresee_fusions()
+        if any(child in layers for child in module.children()):
+            yield module
+        leaves = [each for each in module.children() if len(each._parameters) == 1 and not each._modules]
+        if leaves and any(each in layers for each in module.modules()):
+            yield from (each for each in leaves if not isinstance(each, Holder))
 
 
 def unfuse(model: Any) -> None:

@@ -12,6 +12,7 @@ from torch import fx, nn
 from anygemm.contract.descriptor import Activation
 from anygemm.torch.fusing.graphs import activation_at, trace
 from anygemm.torch.fusing.kinds import Activated, Fusion, Siblings
+from anygemm.torch.fusing.norms import norm_in
 from anygemm.torch.fusing.readers import common_readers
 from anygemm.torch.linear import Linear
 from anygemm.torch.products import MOST_WEIGHTS
@@ -24,7 +25,9 @@ class FusionPlan:
         self._forward, self._children = forward, _children_of(module)
         self.siblings = list(_siblings_in(module, forward))
         self.activated, self._reads = list[Activated](), list[tuple[str, str, Any]]()
-        if traced := trace(module, forward):
+        traced = trace(module, forward)
+        self.norm = norm_in(traced.graph) if traced and not self._children else None
+        if traced:
             self._reads, self.activated = traced.reads, _fuse_nodes(module, traced.graph)
             if self.activated:
                 self._rewritten = _as_function(traced.graph)
@@ -46,6 +49,8 @@ class FusionPlan:
 
     def run_rewritten(self, module: Any, x: Any) -> Any:
         """The module's result, or None if it must run as it is written."""
+        if self.norm:
+            return self.norm.run(module, self._forward, x)
         found: list[Any] = [each.weights_in(module) for each in self.activated]
         if not found or not all(found):
             return None

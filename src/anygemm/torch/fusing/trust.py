@@ -30,7 +30,8 @@ class Trust:
         if not (all(size < float("inf") for _, size in sizes) and x.any()):  # NaN and zeros tell nothing.
             return expected
         tolerance = max(4 * torch.finfo(x.dtype).eps, _LEAST_TOLERANCE)  # The plain result is rounded more often.
-        self.verdict = all(error <= tolerance * size for error, size in sizes)
+        has_its_types = all(ours.dtype == theirs.dtype for ours, theirs in pairs)
+        self.verdict = has_its_types and all(error <= tolerance * size for error, size in sizes)
         return got if self.verdict else expected
 
 
