@@ -50,6 +50,7 @@ class Wgmma:
     overlap = 7.34
     byte = 0.0323  # Stored.
     slab = 0.777  # Each row of one.
+    unaligned = 3.0  # Times those two, for rows that TMA cannot store.
     tile = 125.0
     last_wave = 0.76
     start = 3310.0
@@ -131,14 +132,14 @@ class Direct:
 class Staged:
     """`pipelines/direct.py`, where the matrices pass through shared memory."""
 
-    issue = 1.0  # Against the instructions that `Direct` counts.
-    load = 0.8  # A plane's load,
-    turn = 0.8  # and each turn that it takes.
-    result = 2.0  # The same for a result.
-    result_turn = 1.0
-    plane = 80.0  # Finding its places, and its share of the copies.
-    latency = 3000.0  # Of one block.
-    overlap = 2.0
+    issue = 1.21  # Against the instructions that `Direct` counts.
+    load = 0.646  # A plane's load,
+    turn = 0.414  # and each turn that it takes.
+    result = 2.2  # The same for a result.
+    result_turn = 1.8
+    plane = 34.2  # Finding its places, and its share of the copies.
+    latency = 3520.0  # Of one block.
+    overlap = 1.69
 
 
 class MmaSync:
@@ -151,7 +152,6 @@ class MmaSync:
     bank_conflicts = 0.055  # Added to the multiplications of float32, for each operand that is not turned.
     step = 60.0  # The barrier.
     uneven = 0.5  # The share of a last tile's time that shows twice, where two blocks share an SM.
-    multiply = 1.0  # Against the instruction's cycles, for float64.
     lonely = 1.3  # With one plane a scheduler.
     lonely_decoding = 1.12  # The same. A second plane gains less, since decoding and mma.sync hardly overlap.
     byte = 0.05  # Stored.

@@ -346,8 +346,8 @@ def _staged(task: Task, rows: int, columns: int) -> Iterator[StagedKernel]:
 
 def _check(task: Task) -> None:
     d, preference = task.descriptor, task.preference
-    if min(d.m, d.n) > _THIN:
-        raise Unsupported(f"the direct kernel needs M or N up to {_THIN}")
+    if min(d.m, d.n) > _THIN * (2 if d.k <= _THIN else 1):
+        raise Unsupported(f"the direct kernel needs M or N up to {_THIN}, or up to {2 * _THIN} if K is up to {_THIN}")
     if not all(side.widening.keeps_bits and side.widening.source.bits >= 8 for side in task.operands):
         raise Unsupported(f"the direct kernel widens no operand, as {d.a_format} x {d.b_format} needs")
     if d.grouped or d.epilogue.gate or task.scales_at_promotion:

@@ -154,7 +154,6 @@ class MmaSyncKernel(TiledKernel):
     def busy_cycles(self) -> float:
         task, d, cost = self.task, self.task.descriptor, costs.MmaSync
         multiply = self.tile_m // 16 * self.tile_n // 8 * STEP_BYTES // 32 * task.route.instruction.cycles
-        multiply *= cost.multiply if task.route.accumulator.bits > 32 and self.on_tensor_cores else 1
         # Shared memory moves one staged row a cycle; CUDA cores read theirs several times over.
         reads = self.plane_m + self.plane_n if self.on_tensor_cores else 2 * self.plane_m + 4 * self.plane_n
         b_share = self.b_row_bytes / STEP_BYTES

@@ -117,6 +117,7 @@ class WgmmaKernel(TiledKernel):
         # A large product is held back by power, and loads draw some.
         step = overlapped(self._multiply_cycles(ceil_div(rows, 64)), load, cost.overlap) + cost.power * asked
         per_byte = cost.byte + cost.slab / self.slab_row_bytes(self.tile_n)
+        per_byte *= cost.unaligned if self.splits == 1 and self.task.descriptor.out_layout.alignment < 16 else 1
         stored = rows * columns // self.task.b_count * self.stored_format.bits / 8 * per_byte
         cycles = self.waves(self.tiles, cost.last_wave) * (self.split_steps * step + stored + cost.tile)
         return cycles if self.tile_n.bit_count() == 1 else cycles * _ODD_WIDTH_MARGIN
