@@ -55,8 +55,16 @@ class OverTokens(Norm):
 
 
 class AroundOne(Norm):
+    def normalized(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps)
+
     def forward(self, x):
-        return (1 + self.weight) * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps))
+        return (self.normalized(x.float()) * (1.0 + self.weight.float())).type_as(x)
+
+
+class AroundTwo(AroundOne):
+    def forward(self, x):
+        return (2 + self.weight) * self.normalized(x)
 
 
 def pair(kind, device="cpu", dtype=torch.float32):
@@ -68,10 +76,10 @@ def pair(kind, device="cpu", dtype=torch.float32):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("kind", [Norm, RoundedOnce, StaysWide, Truncated, OverTokens, AroundOne])
+@pytest.mark.parametrize("kind", [Norm, RoundedOnce, StaysWide, Truncated, OverTokens, AroundOne, AroundTwo])
 def test_only_the_same_norm_is_fused(kind, dtype, fused_rows, device):
     norm, plain, x = pair(kind, device, dtype)
-    is_same = kind in (Norm, RoundedOnce) or (kind, dtype) == (StaysWide, torch.float32)
+    is_same = kind in (Norm, RoundedOnce, AroundOne) or (kind, dtype) == (StaysWide, torch.float32)
     is_fused = is_same and dtype != torch.float64
     torch.testing.assert_close(norm(x), plain(x), rtol=is_fused * 4 * torch.finfo(dtype).eps, atol=0)
     assert (x.shape in fused_rows) == is_fused
@@ -99,6 +107,13 @@ def test_later_changes_and_copies():
     torch.testing.assert_close(norm(x), plain(x))
     norm, plain, x = pair(Norm)
     torch.testing.assert_close(pickle.loads(pickle.dumps(norm))(x), plain(x))
+
+
+def test_a_method_that_is_replaced(monkeypatch):
+    norm, plain, x = pair(AroundOne)
+    norm(x)
+    monkeypatch.setattr(AroundOne, "normalized", lambda self, x: -x)
+    assert torch.equal(norm(x), plain(x))
 
 
 def test_a_skipped_block_keeps_its_norms_and_dequantizing_restores_all(fused_rows):

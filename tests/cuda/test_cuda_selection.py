@@ -37,6 +37,16 @@ def test_empty_products_need_no_workspace(pipeline, m, n, k, batch):
     assert len(launches_of(program)) == (k == 0)  # The epilogue of a zero sum.
 
 
+@pytest.mark.parametrize("chip", ["sm_86", "sm_90"])
+def test_a_kernel_that_is_chosen_for_the_top_of_a_rung_fits_at_every_m(rng, chip):
+    shapes = [(3, 64, 354), (3, 64, 128), *(2 ** rng.uniform(0, 7.5, (150, 3))).astype(int).tolist()]
+    for shape, name in zip(shapes, itertools.cycle(["float32", "float64", "complex128", "bf16"])):
+        program = program_for(chip, *shape, name, name, batch=(int(rng.choice([18, 5000])),))
+        kernel, launches = program.kernel, launches_of(program)
+        assert max(each.shared_bytes for each in launches) <= kernel.task.target.shared_bytes, shape
+        assert getattr(kernel, "blocks_per_sm", 1) >= (2 if "staged" in kernel.name else 1), shape
+
+
 def test_new_values_of_m_reuse_a_few_kernels():
     sources = [
         {launch.source for launch in launches_of(program_for("sm_90", m, 4096, 4096, "bf16", "bf16"))}

@@ -63,6 +63,12 @@ def test_small_matrices_that_pass_through_shared_memory(rng, name, shape, batch)
             check(rng, problem)
 
 
+@pytest.mark.parametrize("shape", [(3, 64, 354), (3, 64, 128), (9, 40, 100), (17, 21, 19)], ids=str)
+def test_batches_whose_rows_are_far_below_the_top_of_their_rung(rng, shape):
+    for batch in (18, 700):
+        check(rng, Problem("float32", "float32", *shape, device="cuda", batch=(batch,)))
+
+
 @pytest.mark.parametrize("name", ["float32", "float64", "complex64", "complex128", "int64"])
 @pytest.mark.parametrize(
     "layouts", [("column", "row"), ("row", "offset"), ("padded", "padded"), ("padded_column", "offset_column")], ids=str

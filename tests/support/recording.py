@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import ctypes
+import math
 import struct
 import sys
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ from anygemm.formats.table import Format
 from anygemm.native import native
 
 CONTEXT, STREAM, _MAP = 0xC0, 0x57, 0x4D41505F4D41505F
+_MOST_THREADS, _MOST_SHARED_BYTES, _INVALID_VALUE = 1024, 227 * 1024, 1  # As a real driver has them.
 _WORD, _POINTER = ctypes.c_uint32, ctypes.c_void_p
 
 
@@ -146,7 +148,9 @@ class Recorder:
         return 0
 
     def _launch(self, configuration, function, arguments, extra):
-        blocks, _, _, *threads, _, stream = _unpack("7IQ", configuration)
+        blocks, _, _, *threads, shared_bytes, stream = _unpack("7IQ", configuration)
+        if not (blocks and 0 < math.prod(threads) <= _MOST_THREADS and shared_bytes <= _MOST_SHARED_BYTES):
+            return _INVALID_VALUE
         source, size = self.linked[function - 1], self._sizes[self.linked[function - 1]]
         words = _unpack(f"{size // 8}q", arguments[0])
         starts = (at for at in range(0, len(words), 16) if words[at] == _MAP)

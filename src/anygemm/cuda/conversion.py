@@ -28,6 +28,7 @@ from anygemm.formats.storage import Storage
 from anygemm.formats.table import Format
 
 _THREADS, _SQUARE_SIDE = 256, 16
+_MANY_RUNS = 1 << 16  # With fewer, threads that each take several would leave most SMs idle.
 _PLAIN_CODES = ("bit", "signed", "unsigned")  # Families in which each code is the one spelling of its value.
 
 
@@ -98,7 +99,8 @@ def conversion_launch(
     width = (256 if rows_are_fast and not is_square else 128) // destination_bits
     width = min(width, 512 // source_bits, 128 if reads_runs and copies else 32)
     width = max(width, 8 if source_format.is_packed or destination_format.is_packed else 2)
-    height = min(512 // max(width * source_bits, 128), 4) if reads_runs and rows >= 4 else 1
+    is_large = rows >= 4 and math.prod(batch) * rows * columns >= _MANY_RUNS * width
+    height = min(512 // max(width * source_bits, 128), 4) if reads_runs and is_large else 1
 
     extents = ceil_div(columns, width), ceil_div(rows, height)
     fast, slow = reversed(extents) if rows_are_fast else extents

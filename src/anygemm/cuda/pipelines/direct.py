@@ -4,8 +4,9 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
+from anygemm.contract.descriptor import GemmDescriptor
 from anygemm.contract.layout import FULL_ALIGNMENT
 from anygemm.contract.rows import Count
 from anygemm.cuda import costs, strict
@@ -29,6 +30,7 @@ _LOAD_REGISTERS = 64  # For what a thread has in flight.
 _MOST_SUM_REGISTERS = 32
 _INTERLEAVED_BYTES = 32
 _STAGED_DEPTH = 4  # Shared memory answers soon.
+_LONGEST_STAGED = 128  # Of K. Longer rows fill their lines of memory anyway.
 
 
 class _Reading(NamedTuple):
@@ -203,6 +205,12 @@ class StagedKernel(DirectKernel):
 
     lines: int  # A block's rows of patches.
 
+    def for_descriptor(self, descriptor: GemmDescriptor) -> Self:
+        """As many lines of shorter matrices would take more of those than shared memory has room for."""
+        own, other = (ceil_div(each.m, self.rows) for each in (self.task.descriptor, descriptor))
+        lines = min(self.lines, max(self.lines // own, 1) * other)
+        return replace(super().for_descriptor(descriptor), lines=lines)
+
     @property
     def depth(self) -> int:
         return min(super().depth, _STAGED_DEPTH)
@@ -331,7 +339,7 @@ def _interleaved(task: Task, rows: int, columns: int, sharers: int) -> Iterator[
 def _staged(task: Task, rows: int, columns: int) -> Iterator[StagedKernel]:
     d = task.descriptor
     is_by_rows = d.a_layout.order == d.out_layout.order == "row" and d.b_layout.order != "strided"
-    if not is_by_rows or 0 in (d.m, d.n, d.k, *d.batch) or d.k > strict.CHAIN:
+    if not is_by_rows or 0 in (d.m, d.n, d.k, *d.batch) or d.k > _LONGEST_STAGED:
         return
     across, down = ceil_div(d.n, columns), ceil_div(d.m, rows)
     for threads in (_THREADS, _THREADS // 2) if across * down * math.prod(d.batch) in range(_THREADS, 2**31) else ():

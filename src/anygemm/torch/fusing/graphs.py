@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import functools
 import inspect
 import math
 import operator
@@ -29,7 +30,7 @@ class Trace(NamedTuple):
     """A graph of one input, which holds while each attribute that it read keeps its value."""
 
     graph: fx.Graph
-    reads: list[tuple[str, str, Any]]  # The child, or "" for the module itself; the attribute; the value.
+    reads: list[tuple[str, str, Any]]  # The child, or "" for the module itself; the attribute; its value or function.
 
 
 class _Value(fx.Proxy):
@@ -73,6 +74,9 @@ def trace(module: Any, forward: Callable[..., Any]) -> Trace | None:
                 return child(name)
             if isinstance(value, torch.Tensor):
                 return tracer.create_proxy("get_attr", name, (), {})
+            if inspect.ismethod(value) and value.__self__ is module and _is_self_contained(value.__func__):
+                reads.append(("", name, value.__func__))
+                return functools.partial(value.__func__, self)
             is_torchs = inspect.isroutine(value) and str(getattr(value, "__module__", "")).startswith("torch")
             if not (isinstance(value, bool | int | float | str | None) or (is_torchs and not inspect.ismethod(value))):
                 raise TypeError(name)

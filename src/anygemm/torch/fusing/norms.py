@@ -18,10 +18,10 @@ _INPUT = ("placeholder", "x")
 
 
 class Normalized:
-    """`weight * x * rsqrt(mean(x ** 2) + eps)`, with any casts between. It records gradients."""
+    """`weight * x * rsqrt(mean(x ** 2) + eps)`, with any casts between. Gemma's has `1 + weight`."""
 
-    def __init__(self, weight: str, eps: float) -> None:
-        self._weight, self._eps = weight, eps
+    def __init__(self, weight: str, eps: float, adds_one: bool) -> None:
+        self._weight, self._eps, self._adds_one = weight, eps, adds_one
         self._trusts = collections.defaultdict[Any, Trust](Trust)  # By type, which decides what the casts do.
 
     def run(self, module: Any, forward: Callable[..., Any], x: Any) -> Any:
@@ -40,6 +40,8 @@ class Normalized:
         return self._fused(x, weight) if trust.verdict else None
 
     def _fused(self, x: Any, weight: Any) -> Any:
+        if self._adds_one:  # In 16 bits, that sum would lose most of the weight.
+            return torch.rms_norm(x.float(), weight.shape, 1 + weight.float(), self._eps).to(x.dtype)
         return torch.rms_norm(x, weight.shape, weight, self._eps)
 
 
@@ -49,10 +51,17 @@ def norm_in(graph: fx.Graph) -> Normalized | None:
     if len(nodes) > 2 * len(_OPERATIONS) or any(_name(each) not in _OPERATIONS for each in nodes if each.args):
         return None
     match _expression(output.args[0]):
-        case ("mul", ("get_attr", weight), scaled) | ("mul", scaled, ("get_attr", weight)):
-            match scaled:
-                case ("mul", x, ("rsqrt", ("add", ("mean", ("pow", squared, 2), -1, True), float(eps)))):
-                    return Normalized(weight, eps) if x == squared == _INPUT else None
+        case ("mul", first, second):
+            return _product(first, second) or _product(second, first)
+    return None
+
+
+def _product(factor: Any, scaled: Any) -> Normalized | None:
+    match scaled:
+        case ("mul", x, ("rsqrt", ("add", ("mean", ("pow", y, 2), -1, True), float(eps)))) if x == y == _INPUT:
+            match factor:
+                case ("get_attr", weight) | ("add", 1, ("get_attr", weight)):
+                    return Normalized(weight, eps, adds_one=factor[0] == "add")
     return None
 
 

@@ -43,7 +43,8 @@ class FusionPlan:
         if forward is not self._forward or _children_of(module) != self._children:
             return False
         for child, name, value in self._reads:
-            if getattr(module._modules[child] if child else module, name, self) != value:
+            found = getattr(module._modules[child] if child else module, name, self)
+            if found != value and getattr(found, "__func__", self) is not value:
                 return False
         return True
 
