@@ -13,10 +13,9 @@ from anygemm.arrays.coded import Coded, describe
 from anygemm.arrays.libraries.numpy import NUMPY, numpy_dtype
 from anygemm.contract.scaling import PARTS, WHOLE
 from anygemm.errors import InvalidProblem
-from anygemm.formats import codec
 from anygemm.formats.packing import pack, unpack
 from anygemm.formats.table import Format
-from anygemm.runtime.site import downloaded, to_host
+from anygemm.runtime.site import host_slots, to_host
 from anygemm.tensors import Tensor, view
 
 Array = NDArray[Any]
@@ -87,7 +86,7 @@ def _codes(buffer: Buffer, axis: int) -> Array:
     if not format.is_packed:
         array = _host_array(buffer)
         return array[..., None].view(np.float64) if format is Format.complex128 else array
-    slots, count = _host_slots(buffer).swapaxes(axis, -1), storage.shape[axis]
+    slots, count = host_slots(buffer).swapaxes(axis, -1), storage.shape[axis]
     stream = np.ascontiguousarray(slots).view(np.uint8)
     if storage.packed_axis is None:
         stream = pack(stream & np.uint8(2**bits - 1), bits)
@@ -98,13 +97,4 @@ def _codes(buffer: Buffer, axis: int) -> Array:
 
 def _host_array(buffer: Buffer) -> Array:
     format = buffer.storage.format
-    return _host_slots(buffer).view(numpy_dtype(format if format is Format.complex128 else stored_format(format)))
-
-
-def _host_slots(buffer: Buffer) -> Array:
-    """The slots, in memory that the result keeps alive."""
-    buffer = downloaded(buffer)
-    slots = codec.slots_at(buffer.storage, buffer.pointer)
-    if slots.size:
-        slots.base.owner = buffer  # type: ignore[union-attr]
-    return slots
+    return host_slots(buffer).view(numpy_dtype(format if format is Format.complex128 else stored_format(format)))

@@ -166,6 +166,14 @@ def to_host(buffer: Buffer) -> NDArray[Any]:
     return np.array(codec.read(buffer.storage, buffer.pointer))
 
 
+def host_slots(buffer: Buffer) -> NDArray[Any]:
+    """An array's slots on the host, in memory that the result keeps alive. It waits for a GPU."""
+    slots = _slots(buffer := downloaded(buffer))
+    if slots.size:
+        slots.base.owner = buffer  # type: ignore[union-attr]
+    return slots
+
+
 def _slots(buffer: Buffer) -> NDArray[Any]:
     return codec.slots_at(buffer.storage, buffer.pointer)
 

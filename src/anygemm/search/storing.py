@@ -15,9 +15,8 @@ from anygemm.contract.metrics import MetricName
 from anygemm.errors import Error, InvalidProblem, Unsupported
 from anygemm.files.container import DAMAGE, Container, reading, write_container
 from anygemm.files.parts import put_together, take_apart
-from anygemm.formats import codec
 from anygemm.formats.table import Format
-from anygemm.runtime.site import downloaded
+from anygemm.runtime.site import host_slots
 from anygemm.search.inputs import read_metric
 from anygemm.search.ranking import Array
 from anygemm.tensors import Tensor
@@ -122,10 +121,7 @@ def _holds_codes(rows: Any, raw: Format) -> bool:
 
 
 def _tensor_of(buffer: Buffer) -> Tensor:
-    buffer, storage, scaling = downloaded(buffer), buffer.storage, buffer.scaling
-    slots = codec.slots_at(storage, buffer.pointer)
-    if slots.size:
-        slots.base.owner = buffer  # type: ignore[union-attr]
+    slots, storage, scaling = host_slots(buffer), buffer.storage, buffer.scaling
     reading = Reading(storage.format, storage.shape, storage.packed_axis)
     if scaling:
         reading = reading._replace(block=scaling.block, group_axis=scaling.group_axis)

@@ -47,6 +47,10 @@ class ThinKernel(Kernel):
         a, b = self.task.operands
         return (a, b) if self.wide_is_a else (b, a)
 
+    def reads(self, operand: Side) -> bool:
+        """For a kernel that decodes the wide operand."""
+        return operand.name == self.sides[0].name or self.task.is_native(operand)
+
     @property
     def thin_rows(self) -> int:
         """The most rows of the thin operand that a block takes. Groups are cut into slices of that many."""

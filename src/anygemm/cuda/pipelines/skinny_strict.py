@@ -11,7 +11,7 @@ from anygemm.cuda.parameters import Problem, ceil_div, power_of_two
 from anygemm.cuda.pipelines.skinny import ThinKernel, is_a_wide
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Launch
-from anygemm.cuda.task import Side, Task
+from anygemm.cuda.task import Task
 from anygemm.errors import Unsupported
 
 _THREADS = 128
@@ -33,9 +33,6 @@ class SkinnyStrictKernel(ThinKernel):
     @property
     def instruction(self) -> str:
         return "fma.rn.f32"
-
-    def reads(self, operand: Side) -> bool:
-        return operand.name == self.sides[0].name or self.task.is_native(operand)
 
     def busy_cycles(self) -> float:
         cost, waves = costs.SkinnyStrict, ceil_div(self.blocks, self.task.target.multiprocessors)

@@ -12,7 +12,7 @@ from anygemm.cuda.parameters import Problem, ceil_div
 from anygemm.cuda.pipelines.skinny import PLANES_PER_SM, ThinKernel, is_a_wide
 from anygemm.cuda.runtime.compiler import KernelSource
 from anygemm.cuda.runtime.launch import Launch
-from anygemm.cuda.task import Side, Task
+from anygemm.cuda.task import Task
 from anygemm.formats.storage import round_up
 
 _ROW_PADDING = 16  # It puts neighbouring rows of a panel in different banks.
@@ -95,9 +95,6 @@ class SkinnyWeightsKernel(ThinKernel):
         """The shared memory of the panels."""
         panels = min(ceil_div(self.split_steps, self.panel_turns * self.teams), 2)
         return self.zero_bytes + panels * self.thin_rows * self.pitch
-
-    def reads(self, operand: Side) -> bool:
-        return operand.name == self.sides[0].name or self.task.is_native(operand)
 
     def explain(self) -> list[str]:
         return [f"planes: {self.teams} team(s) of {self.row_planes}, which take turns along K", *super().explain()]
