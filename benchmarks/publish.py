@@ -52,7 +52,6 @@ _GAINS = {
     },
     "reproducing": {"reproducible float32 8192x8192x8192 nt": "8192³"},
 }
-_UNMEASURED = "These cases have not been measured."
 _CLEAR_LOSS = 0.95  # The README names only the losses that are well past the spread between runs.
 
 
@@ -140,8 +139,6 @@ def _cases(records: list[Record]) -> str:
         ">Ratio": _ratio,
         ">Target": _target,
     }
-    if not records:
-        return _UNMEASURED
     shown = {heading: cell for heading, cell in cells.items() if any(map(cell, records))}
     return _table(list(shown), [[cell(record) for cell in shown.values()] for record in records])
 
@@ -158,7 +155,7 @@ def _models(records: list[Record]) -> str:
         )
         for each in records
     ]
-    return _table(("Case", ">Quantized", ">bfloat16", ">Ratio", ">Target"), rows) if rows else _UNMEASURED
+    return _table(("Case", ">Quantized", ">bfloat16", ">Ratio", ">Target"), rows)
 
 
 def _suites(gpu: Record) -> str:
@@ -211,7 +208,7 @@ def _misses(machines: list[Record]) -> str:
         for record in (*results["suites"], *results["cases"])
         if record["meets_target"] is False
     ]
-    return _table(("Case", "On", "Peer", ">Ratio", ">Target"), rows) if rows else _UNMEASURED
+    return _table(("Case", "On", "Peer", ">Ratio", ">Target"), rows)
 
 
 def _losses(machines: list[Record]) -> str:

@@ -163,7 +163,8 @@ def test_the_compiler_keeps_the_fusions(name, device):
 
     torch._dynamo.reset()
     got = torch.compile(model, fullgraph=True, backend=backend)(TOKENS.to(device))[0]
-    assert distance(got.cpu(), expected) < 1e-5  # While it is traced, BERT gives its attention a mask.
+    # Traced, BERT gives its attention a mask and a norm runs as it is written, so a GPU takes other kernels.
+    assert distance(got.cpu(), expected) < 1e-5 if device == "cuda" else torch.equal(got, expected)
     assert not any("\\n" in each for each in seen)  # Inductor copies these into comments.
     assert sum("anygemm.multiply" in each for each in seen) == (1 if name.startswith("Phi") else 2)
 

@@ -39,6 +39,7 @@ class _Reading(NamedTuple):
     along: str
     unit: int
     loads: int  # For one step along K.
+    apart: int  # The bytes from one patch to the next.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,10 +121,10 @@ class DirectKernel(Kernel):
         size, layout = operand.widening.source.bits // 8, operand.layout
         if layout.order == operand.k_major_order:
             unit = math.gcd(layout.alignment, self.depth * size)
-            return _Reading("K", unit, lines * self.depth * size // unit)
+            return _Reading("K", unit, lines * self.depth * size // unit, lines * operand.row_bytes)
         is_whole = layout.order != "strided" and operand.rows % lines == 0
         unit = math.gcd(layout.alignment, lines * size if is_whole else size)
-        return _Reading("LINES" if is_whole else "NEITHER", unit, lines * self.depth * size // unit)
+        return _Reading("LINES" if is_whole else "NEITHER", unit, lines * self.depth * size // unit, lines * size)
 
     def _step_instructions(self, a: _Reading, b: _Reading) -> float:
         accumulator, cost = self.task.route.accumulator, costs.Direct
@@ -143,12 +144,9 @@ class DirectKernel(Kernel):
         down = min(lanes // across, ceil_div(d.m, self.rows) or 1)
         others = min(32 // (across * down), self.teams * math.prod(d.batch))
         lines = 0.0
-        for reading, side, count, own in zip(
-            (a, b), task.operands, (down, across), (self.rows, self.columns), strict=True
-        ):
-            apart = own * (side.row_bytes if reading.along == "K" else side.widening.source.bits // 8)
+        for reading, side, count in zip((a, b), task.operands, (down, across), strict=True):
             places = max(others * self.chain * side.widening.source.bits / 1024, 1) if self.interleaves else others
-            lines += reading.loads * (cost.load + cost.line * places * max(count * min(apart / 128, 1), 1))
+            lines += reading.loads * (cost.load + cost.line * places * max(count * min(reading.apart / 128, 1), 1))
         issue = self._step_instructions(a, b) / 4
         planes = ceil_div(self.threads, 32) * min(self.split_steps / self.teams, 1)
         result = cost.result if d.out_layout.alignment >= FULL_ALIGNMENT else cost.lone_result
@@ -184,7 +182,7 @@ class DirectKernel(Kernel):
             **problem.out.run_constants(),
         }
         for side, lines in zip(task.operands, (self.rows, self.columns), strict=True):
-            name, (along, unit, _) = side.name.upper(), self._reading(side, lines)
+            name, (along, unit, *_) = side.name.upper(), self._reading(side, lines)
             constants |= {f"{name}Format": format_type(side.widening.source), f"{name}_ALONG": f"Along::{along}"}
             constants[f"{name}_UNIT"] = unit
         return Launch(
@@ -246,12 +244,10 @@ class StagedKernel(DirectKernel):
         readings = self._reading(task.operands[0], self.rows), self._reading(task.operands[1], self.columns)
         across = min(ceil_div(d.n, self.columns), 32)
         down, size = ceil_div(32, across), d.out_format.bits // 8
-        loads = 0.0
-        for reading, side, lanes, own in zip(
-            readings, task.operands, (down, across), (self.rows, self.columns), strict=True
-        ):
-            apart = own * (side.row_bytes if reading.along == "K" else side.widening.source.bits // 8)
-            loads += reading.loads * (cost.load + cost.turn * _bank_turns(lanes, apart, reading.unit))
+        loads = sum(
+            each.loads * (cost.load + cost.turn * _bank_turns(lanes, each.apart, each.unit))
+            for each, lanes in zip(readings, (down, across), strict=True)
+        )
         step = max(cost.issue * self._step_instructions(*readings) / 4, loads)
         turns = max(_bank_turns(across, self.columns * size, size), _bank_turns(down, self.rows * d.n * size, size))
         results = self.rows * self.columns * (cost.result + cost.result_turn * turns)

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from anygemm.contract.layout import FULL_ALIGNMENT
 from anygemm.contract.planes import InputLoadFlow, PlaneFlowPartition
 from anygemm.contract.rows import smaller
 from anygemm.cuda import costs
@@ -117,7 +118,8 @@ class WgmmaKernel(TiledKernel):
         # A large product is held back by power, and loads draw some.
         step = overlapped(self._multiply_cycles(ceil_div(rows, 64)), load, cost.overlap) + cost.power * asked
         per_byte = cost.byte + cost.slab / self.slab_row_bytes(self.tile_n)
-        per_byte *= cost.unaligned if self.splits == 1 and self.task.descriptor.out_layout.alignment < 16 else 1
+        if self.splits == 1 and self.task.descriptor.out_layout.alignment < FULL_ALIGNMENT:
+            per_byte *= cost.unaligned
         stored = rows * columns // self.task.b_count * self.stored_format.bits / 8 * per_byte
         cycles = self.waves(self.tiles, cost.last_wave) * (self.split_steps * step + stored + cost.tile)
         return cycles if self.tile_n.bit_count() == 1 else cycles * _ODD_WIDTH_MARGIN
@@ -220,7 +222,8 @@ def _clusters(kernel: WgmmaKernel) -> Iterator[WgmmaKernel]:
         # TMA is slowest on rows that start inside a sector. Only those repay the SMs that clusters of four leave idle.
         if tiles > 2 and rows % 32 == 0 and shared.row_bytes % 32 and task.is_native(shared):
             four = dataclasses.replace(kernel, cluster=4, cluster_axis=axis)
-            yield from [four] * (four.tiles <= four.resident_blocks)
+            if four.tiles <= four.resident_blocks:
+                yield four
 
 
 def _widths(task: Task) -> list[int]:
