@@ -91,7 +91,7 @@ def shapes(chance: random.Random, count: int) -> Iterator[Shape]:
 
     while count:
         (formats,) = chance.choices(list(FORMATS), list(FORMATS.values()))
-        multiple = 128 if formats[-1] or chance.random() < 0.6 else 16
+        multiple = 128 if formats[-1] or chance.random() < 0.6 else 128 // ag.Format(formats[0]).bits
         m = size(1, 32) if chance.random() < 0.25 else size(17, 8192)
         shape = Shape(m, size(512, 32768, multiple), size(512, 16384, multiple), *formats)
         if m * shape.n * shape.k < 2e11 and shape.n * shape.k < 1.3e8:
@@ -110,7 +110,7 @@ def worth_timing(chance: random.Random, kernels: list[Kernel]) -> list[Kernel]:
     near = [kernel for kernel in kernels if kernel.cycles() < 1.4 * kernels[0].cycles() + 2000]
     kinds: dict[object, Kernel] = {}
     for kernel in near:
-        kinds.setdefault((type(kernel), kernel.splits > 1, kernel.cluster > 1 and kernel.cluster_axis), kernel)
+        kinds.setdefault((type(kernel), kernel.splits > 1, kernel.cluster, kernel.cluster_axis), kernel)
     return list(dict.fromkeys([*kernels[:6], *kinds.values(), *chance.sample(near, min(len(near), 6))]))
 
 

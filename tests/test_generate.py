@@ -261,6 +261,14 @@ class TestGraphs:
         gc.collect()
         assert keys() is None
 
+    def test_models_that_come_and_go_leave_no_memory_behind(self, captures):
+        def held_after_one():
+            agree(quantized(captures, num_hidden_layers=1))
+            gc.collect()
+            return torch.cuda.memory_allocated()
+
+        assert held_after_one() + 2**20 > max(held_after_one() for _ in range(2))
+
     def test_a_step_that_waits_for_the_gpu(self, captures):
         model = quantized(captures, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
         with pytest.warns(UserWarning, match="cannot be captured"):

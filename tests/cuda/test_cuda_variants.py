@@ -55,6 +55,15 @@ def test_every_wgmma_tile(tile_m, axis):
 
 
 @pytest.mark.parametrize("tile_m", [64, 128, 192])
+def test_every_tile_that_promotes_its_sums(tile_m):
+    problem = Problem("e4m3", "e4m3", 2 * tile_m + 9, 520, 400, preference=WGMMA, **ALIGNED)
+    for kernel in variants(problem, check, tile_m):
+        if kernel.cluster == 1:
+            with forced(kernel):
+                check(np.random.default_rng(kernel.tile_n), problem)
+
+
+@pytest.mark.parametrize("tile_m", [64, 128, 192])
 def test_clusters_share_transposed_operands(tile_m):
     layouts = {"a_layout": "padded_column", "b_layout": "padded"}
     problem = Problem("float16", "float16", 2 * tile_m + 9, 200, 200, preference=WGMMA, **ALIGNED | layouts)

@@ -79,7 +79,7 @@ CASES: dict[Device, tuple[Case, ...]] = {
         *(Case(Format.int8, *shape, 1.55) for shape in (_LARGE, _MEDIUM)),
         *(Case(Format.int8, *shape, 1.1, "against Triton", gpu_peer="Triton") for shape in (_LARGE, _MEDIUM)),
         Case(Format.int8, *_MEDIUM, row_major_b=True),
-        Case(Format.e4m3, *_LARGE, 0.9),
+        Case(Format.e4m3, *_LARGE, 1.0),
         Case(Format.e4m3, *_LARGE, 0.9, "fast_accumulate", preference=_FAST),
         Case(Format.bfloat16, *_LARGE, 0.95),
         Case(Format.bfloat16, *_MEDIUM, 0.95),
@@ -122,7 +122,7 @@ CASES: dict[Device, tuple[Case, ...]] = {
         FirstCallCase(Format.bfloat16, *_MEDIUM, 1.0, warm=True, budget_seconds=0.05),
         *(
             ScaledCase(Format.bfloat16, m, *_LAYER, target, w_scheme=INT4_GROUPS)
-            for m, target in ((1, 2.5), (16, 2.5), (128, 1.3), (4096, 0.9))
+            for m, target in ((1, 3.3), (16, 2.5), (128, 1.3), (4096, 0.97))
         ),
         *(ScaledCase(Format.bfloat16, m, *_LAYER, 1 / 1.5, w_scheme=INT4_GROUPS, prepared=False) for m in (1, 16)),
         *(ScaledCase(Format.bfloat16, m, *_LAYER, 2.3, w_scheme=_MXFP4) for m in (1, 16)),
@@ -150,7 +150,7 @@ CASES: dict[Device, tuple[Case, ...]] = {
         *(ScaledCase(Format.bfloat16, *_LARGE, 0.85, a_scheme=each, w_scheme=each) for each in (_MXFP8, _MXFP4)),
         *(QuantizeCase(format, 8192, 1, 8192, 0.75) for format in (Format.int8, Format.e4m3)),
         *MODEL_CASES,
-        SearchCase(*_SEARCH, 20.0, peer="float16"),
+        SearchCase(*_SEARCH, 28.0, peer="float16"),
         SearchCase(*_SEARCH, indexed=True),
         SearchCase(*_SEARCH, 1 / 1.5, metric="tanimoto"),
         SearchCase(*_SEARCH, 1 / 2, best=100),

@@ -43,12 +43,16 @@ def _suite(name: str, target: float | None, case_of: Callable[..., Case], shapes
 
 
 _DENSE = (Format.bfloat16, Format.e4m3)
+_DENSE_MEAN, _DENSE_LEAST = 1.05, 0.92
 _AS_HUMMING = INT4_GROUPS._replace(bits=4.125, scale_format="bfloat16")  # The same scales on both sides.
 _int4_case = partial(ScaledCase, Format.bfloat16, w_scheme=_AS_HUMMING, gpu_peer="humming")
 
 SUITES = (
-    *(_suite(f"suite {format}", 1.0, partial(Case, format, target=0.85), _SHAPES) for format in _DENSE),
+    *(_suite(f"suite {format}", _DENSE_MEAN, partial(Case, format, target=_DENSE_LEAST), _SHAPES) for format in _DENSE),
     _suite("suite int4", 1.05, _int4_case, _LAYER_SHAPES),
-    *(_suite(f"random {format}", None, partial(Case, format), random_shapes(format)) for format in _DENSE),
+    *(
+        _suite(f"random {format}", _DENSE_MEAN, partial(Case, format, target=_DENSE_LEAST), random_shapes(format))
+        for format in _DENSE
+    ),
     Suite("ordinary", None, tuple(ordinary_cases())),
 )

@@ -24,6 +24,7 @@ UNITS: tuple[Unit, ...] = ("mma.sync", "cuda cores")
 _Count = TypeVar("_Count", int, Count)
 
 _THREADS = 256
+_IDLE_THREADS = 64  # Of each SM.
 _THIN = 64
 _PATCHES = ((1, 1), (1, 4), (1, 8), (2, 2), (4, 1), (4, 4), (8, 1), (8, 4), (4, 8), (16, 2), (2, 16))
 _LOAD_REGISTERS = 64  # For what a thread has in flight.
@@ -72,6 +73,13 @@ class DirectKernel(Kernel):
     def has_one_turn(self) -> bool:
         """Whether no thread has more than one chain."""
         return self.split_steps <= self.teams
+
+    @property
+    def prefetches(self) -> bool:
+        """Whether threads first ask L2 for their whole chains: too few of them cannot hide a trip to memory a step."""
+        d, target = self.task.descriptor, self.task.target
+        is_idle = self.blocks(d.m) * self.threads <= _IDLE_THREADS * target.multiprocessors
+        return is_idle and d.k > self.chain > 2 * self.depth
 
     @property
     def team_threads(self) -> int:
@@ -174,6 +182,7 @@ class DirectKernel(Kernel):
             "CHAIN": self.chain,
             "HAS_TAIL": problem.k % self.depth != 0,
             "ONE_TURN": self.has_one_turn,
+            "PREFETCHES": self.prefetches,
             "TEAMS": self.teams,
             "INTERLEAVES": self.interleaves,
             "IS_STAGED": self._stages(problem),

@@ -33,7 +33,7 @@ from anygemm.errors import Unsupported
 
 UNITS: tuple[Unit, ...] = ("wgmma",)
 _HEIGHTS = (64, 128, 192)
-_WIDTHS = (256, 224, 192, 160, 128, 112, 96, 80, 64, 48, 32)
+_WIDTHS = (256, *range(224, 16, -16))
 _ODD_WIDTH_MARGIN = 1.02  # Each is one more kernel to compile as M changes, so it must win clearly.
 BARRIER_BYTES = 256  # Two for each stage.
 MOST_STAGES = 16
@@ -55,7 +55,8 @@ class WgmmaKernel(TiledKernel):
     @property
     def mma_n(self) -> int:
         """The columns of one instruction: promotion needs registers for a second set of sums."""
-        return self.tile_n // 2 if self.task.promotes and self.tile_n > 128 else self.tile_n
+        needs_halves = self.task.promotes and self.tile_n > max(self._sum_registers, 128)
+        return self.tile_n // 2 if needs_halves else self.tile_n
 
     @property
     def instruction(self) -> str:
@@ -67,10 +68,14 @@ class WgmmaKernel(TiledKernel):
         return REGISTER_TRADES.get(self.compute_planes, (0, 0)) if self.roles.load_planes == LOAD_PLANES else (0, 0)
 
     @property
+    def _sum_registers(self) -> int:
+        """What addresses and the epilogue leave."""
+        return (self.register_trade[1] or registers_per_thread(self.planes)) - 40
+
+    @property
     def spare_registers(self) -> int:
-        """What the sums, addresses and the epilogue leave."""
-        sums = (self.tile_n + self.mma_n * self.task.promotes) // 2
-        return (self.register_trade[1] or registers_per_thread(self.planes)) - sums - 40
+        """What the sums leave of those."""
+        return self._sum_registers - (self.tile_n + self.mma_n * self.task.promotes) // 2
 
     @property
     def fits_registers(self) -> bool:

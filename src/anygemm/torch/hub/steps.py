@@ -6,6 +6,8 @@ import contextlib
 import functools
 import inspect
 import warnings
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +19,7 @@ from transformers.cache_utils import Cache, StaticCache, StaticLayer, StaticSlid
 from anygemm.torch.hub.stand_ins import NumbersOnDevice, sharing_keys
 
 _MOST_COMPILED = 256
+_IDLE_STREAMS: defaultdict[int, list[Any]] = defaultdict(list)  # By device.
 
 
 def can_run(model: Any) -> bool:
@@ -139,7 +142,7 @@ def capture(trial: Callable[[], Any], step: Callable[[], None], device: Any) -> 
     """What replays the step. A failed capture can spoil PyTorch's generators, so `trial` first shows any wait."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.device(device):
-        own, current = torch.cuda.Stream(), torch.cuda.current_stream()
+        own, current = _stream_for(graph), torch.cuda.current_stream()
         own.wait_stream(current)
         try:
             with torch.cuda.stream(own):
@@ -153,6 +156,17 @@ def capture(trial: Callable[[], Any], step: Callable[[], None], device: Any) -> 
         finally:
             current.wait_stream(own)
     return graph.replay
+
+
+def _stream_for(graph: Any) -> Any:
+    """PyTorch keeps cuBLAS's workspace for each stream for good, so a graph's stream goes to another after it."""
+    idle = _IDLE_STREAMS[torch.cuda.current_device()]
+    try:
+        stream = idle.pop()
+    except IndexError:
+        stream = torch.cuda.Stream()
+    weakref.finalize(graph, idle.append, stream)
+    return stream
 
 
 @contextlib.contextmanager

@@ -39,6 +39,15 @@ template <class T> INLINE T from_lane(T value, int lane) {
   return value;
 }
 
+// Joins the values of the lanes whose numbers differ only by the bits of SHARERS. Each of them gets the result.
+template <u32 SHARERS, class T, class Join> INLINE T across_lanes(T value, Join join) {
+  UNROLL for (int bit = 1; bit < 32; bit *= 2)
+    if (SHARERS & bit) value = join(value, __shfl_xor_sync(~0u, value, bit));
+  return value;
+}
+
+template <int LANES, class T> INLINE T sum_of_lanes(T value) { return across_lanes<LANES - 1>(value, [](T a, T b) { return a + b; }); }
+
 // Keeps a constant in a register. The compiler would rather spend an instruction on it at each use.
 INLINE u32 held(u32 constant) { return constant + __shfl_sync(~0u, lane_index(), 0); }
 

@@ -41,13 +41,15 @@ template <class S, class Real> class ScaleReader {
     const char *scales, *zeros, *offsets;
     int scale_stride, zero_stride, offset_stride;
 
+    static INLINE int block_of(u32 column) { return S::block_columns == WHOLE_AXIS ? 0 : column / S::block_columns; }
+
     INLINE Codes load(u32 column) const {
-      const int block = S::block_columns == WHOLE_AXIS ? 0 : column / S::block_columns;
+      const int block = block_of(column);
       return read_codes(scales + i64(block) * scale_stride, zeros + i64(block) * zero_stride, offsets + i64(block) * offset_stride);
     }
 
     INLINE void prefetch(u32 column) const {
-      const i64 block = S::block_columns == WHOLE_AXIS ? 0 : column / S::block_columns;
+      const i64 block = block_of(column);
       if constexpr (S::has_scale) prefetch_line(scales + block * scale_stride);
       if constexpr (S::has_zero) prefetch_line(zeros + block * zero_stride);
       if constexpr (S::has_offset) prefetch_line(offsets + block * offset_stride);

@@ -34,6 +34,11 @@ template <class F, int LINES, Along ALONG, int UNIT> class Patch {
     }
   }
 
+  INLINE void prefetch(i64 first, i64 end) const {
+    if constexpr (ALONG == Along::K)
+      UNROLL for (const char* start : starts) prefetch_range(start + first * F::bytes, (end - first) * F::bytes);
+  }
+
   INLINE auto at(int line, int k) const {
     if constexpr (ALONG == Along::K) return decode<F>(runs[line][0].get(k));
     else if constexpr (ALONG == Along::LINES) return decode<F>(runs[0][k].get(line));
@@ -121,6 +126,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL_NAME
   A a(problem.a, problem.a.start(problem.batch, place.batch), place.row, problem.m);
   B b(problem.b[0], problem.b[0].start(problem.batch, place.batch), place.column, problem.n);
   const i64 begin = place.split * problem.split_steps * CHAIN, end = smaller(begin + problem.split_steps * CHAIN, problem.k);
+  if (const i64 own = begin + threadIdx.y * CHAIN; PREFETCHES && place.exists && own < end)
+    a.prefetch(own, smaller(own + CHAIN, end)), b.prefetch(own, smaller(own + CHAIN, end));
   await_earlier_kernels();
 
   // Team t adds up rows t, t + TEAMS and so on.

@@ -30,14 +30,10 @@ using RightRun = Run<Right::Format, WIDTH>;
 using OutRun = Run<Out::Format, WIDTH>;
 
 template <class F> INLINE auto value_of(const Run<F, WIDTH>& run, int i) {
-#if __CUDA_ARCH__ >= 890
   // The general decoder takes more instructions than the memory leaves time for.
-  if constexpr (F::bits == 8 && F::exponent_bits == 4) {
-    u32 halves;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(run.words[i / 4] >> 16 * (i / 2 % 2))));
-    return decode_half(halves >> 16 * (i % 2));
-  } else
-#endif
+  if constexpr (has_pair_instruction<F> && F::exponent_bits == 4)
+    return decode_half(e4m3_to_halves(run.words[i / 4] >> 16 * (i / 2 % 2)) >> 16 * (i % 2));
+  else
     return decode<F>(run.get(i));
 }
 

@@ -63,8 +63,4 @@ template <int COUNT, int FIRST = 0, int SPAN = COUNT, class T> INLINE T pick(con
 }
 
 // The best key of the lanes whose numbers differ only by the bits of SHARERS.
-template <u32 SHARERS> INLINE Key best_of_lanes(Key key) {
-  UNROLL for (int bit = 1; bit < 32; bit *= 2)
-    if (SHARERS & bit) key = smaller(key, __shfl_xor_sync(~0u, key, bit));
-  return key;
-}
+template <u32 SHARERS> INLINE Key best_of_lanes(Key key) { return across_lanes<SHARERS>(key, [](Key a, Key b) { return smaller(a, b); }); }

@@ -94,7 +94,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_c
     const float rest = rest_of(value, centre);
     largest = fmaxf(largest, fabsf(rest)), squares += rest * rest;
   });
-  largest = largest_of_lanes<LANES>(largest), squares = sum_of_lanes<LANES>(squares);
+  largest = across_lanes<LANES - 1>(largest, [](float a, float b) { return fmaxf(a, b); }), squares = sum_of_lanes<LANES>(squares);
   if constexpr (SMALLEST_FIRST) whole = squares;
   is_wild |= !(whole <= LARGEST_SQUARES);
 

@@ -46,7 +46,17 @@ struct L2 : Counted {
   INLINE int score(const Epilogue& epilogue, int both, int other) const { return merit(epilogue, both, other) - count; }
 };
 
-struct Hamming : L2 { using L2::L2; };
+constexpr bool HAS_PAIRED_MAXIMUM = __CUDA_ARCH__ >= 900;
+
+// The merits of short codes fit 16 bits, so one instruction adds and compares two. They are halved, and rounded up, so
+// that one more packs both sums. `paired_best` stays at `paired_floor` unless one of them may be a candidate.
+struct Hamming : L2 {
+  using L2::L2;
+
+  static INLINE short half_term(int other) { return -(other >> 1); }
+  INLINE u32 paired_floor() const { return permute_bytes(clamp(int(u32(cutoff.worst) + count), -0x7FFF, 0x7FFF) - 1 >> 1, 0, 0x1010); }
+  static INLINE u32 paired_best(u32 best, int left, int right, u32 terms) { return __viaddmax_s16x2(u32(right) * 0x10000 + left, terms, best); }
+};
 
 // A score of t or more needs |a and b| w - |b| >= |a|, where w is 1 + 1 / t for Tanimoto and 2 / t for Dice. A count's bits,
 // read as a float, are that many of the smallest subnormal, so no conversion is needed; a negative merit stays negative.

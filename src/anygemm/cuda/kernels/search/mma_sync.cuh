@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(32 * (COMPUTE_PLANES + LOAD_PLANES)
 KERNEL_NAME(const __grid_constant__ Parameters parameters) {
   const Problem& problem = parameters.problem;
   // The stages are idle while a tile is scanned.
-  Scanner<PLANE_N> scanner(parameters.search, parameters.whole, problem.n, shared + SCRATCH_OFFSET + plane_index() * PLANE_N * sizeof(Term));
+  Scanner<PLANE_N> scanner(parameters.search, parameters.whole, problem.n, shared + SCRATCH_OFFSET + plane_index() * Scanner<PLANE_N>::STAGED_BYTES);
   run_block<ScanOrder>(problem, [&](const Sums& sums, const Tile& tile, int first_row, int column, int) {
     if (first_row >= tile.row_end || column >= int(problem.n)) return;
     const auto columns = scanner.fetch_columns(column);

@@ -12,23 +12,33 @@ constexpr bool HAS_LIMITS = is_same<Kept, Candidates> || is_same<Kept, Matches>;
 
 using Term = Metric::Term;
 
-// Tiles run down the queries first, so the database is read once. A step needs no division, as tiles can be short.
+// Tiles run down the queries first, so the database is read once. Blocks take turns at them, unless they are short: then
+// each takes a stretch, and so keeps its columns and their terms for many tiles. A step needs no division.
 class ScanOrder {
   static constexpr u32 CLUSTER_ROWS = TILE_M * CLUSTER;
 
   const Problem& problem;
-  u32 height, row, column, rows_on, columns_on;
+  u32 height, row, column, rows_on, columns_on, end_row, end_column;
 
  public:
   INLINE explicit ScanOrder(const Problem& problem) : problem(problem) {
-    const u32 down = ceil_div<u32>(problem.m, CLUSTER_ROWS), first = blockIdx.x / CLUSTER, clusters = gridDim.x / CLUSTER;
-    height = down * CLUSTER_ROWS;
-    row = first % down * CLUSTER_ROWS + blockIdx.x % CLUSTER * TILE_M, column = first / down * TILE_N;
-    rows_on = clusters % down * CLUSTER_ROWS, columns_on = clusters / down * TILE_N;
+    const u32 down = ceil_div<u32>(problem.m, CLUSTER_ROWS), across = ceil_div<u32>(problem.n, TILE_N);
+    const u32 own = blockIdx.x / CLUSTER, clusters = gridDim.x / CLUSTER;
+    const auto find = [&](u32 whole_columns, u32 tiles, u32& row, u32& column) {
+      row = tiles % down * CLUSTER_ROWS, column = (whole_columns + tiles / down) * TILE_N;
+    };
+    if (ONE_STEP && down > 1) {
+      const u32 each = across / clusters, other_tiles = across % clusters * down;
+      find(own * each, own * other_tiles / clusters, row, column), find(0, 1, rows_on, columns_on);
+      find((own + 1) * each, (own + 1) * other_tiles / clusters, end_row, end_column);
+    } else {
+      find(0, own, row, column), find(0, clusters, rows_on, columns_on), find(across, 0, end_row, end_column);
+    }
+    height = down * CLUSTER_ROWS, row += blockIdx.x % CLUSTER * TILE_M;
   }
 
   INLINE bool next(Tile& tile) {
-    if (column >= u32(problem.n)) return false;
+    if (column + (row >= end_row) > end_column) return false;
     tile = {.row = int(row), .column = int(column), .row_end = int(problem.m), .steps = ONE_STEP ? 1 : int(problem.split_steps)};
     row += rows_on, column += columns_on;
     if (row >= height) row -= height, column += TILE_N;
@@ -50,13 +60,15 @@ template <int FIRST, int COUNT, class Work> INLINE void with_constant(int index,
   else with_constant<FIRST + COUNT / 2, COUNT - COUNT / 2>(index, work);
 }
 
-// A plane's scan of strips that are WIDTH columns wide. `staged` is shared memory of its own, for WIDTH terms.
+// A plane's scan of strips that are WIDTH columns wide. `staged` is shared memory of its own, for WIDTH terms and any halves.
 template <int WIDTH> class Scanner {
   static constexpr int SPANS = WIDTH / 32;
   static constexpr bool FETCHES_TERMS = Metric::HAS_TERMS && !COUNTS_IN_STRIP;
   static constexpr bool HAS_HOLES = IS_MASKED || is_same<Kept, BestKey>;  // Which then include the columns past the edge.
+  static constexpr bool TESTS_PAIRS = HAS_PAIRED_MAXIMUM && is_same<Metric, Hamming> && ONE_STEP && HAS_LIMITS && FETCHES_TERMS && !HAS_HOLES;
   using Sums = Sum[WIDTH / 2];
   struct alignas(16) GroupTerms { Term at[GROUP]; };
+  union alignas(16) GroupHalves { short at[GROUP]; u32 pairs[GROUP / 2]; };
 
   // Group `2 * span + half` lies in the lane's upper or lower row.
   static INLINE constexpr int sum_index(int group, int i) { return group / 2 * 16 + i / 2 * 4 + group % 2 * 2 + i % 2; }
@@ -74,6 +86,8 @@ template <int WIDTH> class Scanner {
   };
 
  public:
+  static constexpr int STAGED_BYTES = WIDTH * (sizeof(Term) + TESTS_PAIRS * sizeof(short));
+
   // What is fetched for a strip, apart from its use, so that the loads can run ahead.
   struct Columns { Term terms[SPANS]; u32 allowed[SPANS]; };
   struct Queries { Metric::Own terms[2]; Key limits[2]; };
@@ -89,6 +103,7 @@ template <int WIDTH> class Scanner {
   u64 open_columns = 0;  // Of this lane, in the strip that is staged.
 
   INLINE GroupTerms terms_of(int span) const { return Metric::HAS_TERMS ? staged[4 * span + lane_index() % 4] : GroupTerms{}; }
+  INLINE GroupHalves* halves() const { return reinterpret_cast<GroupHalves*>(staged + 4 * SPANS); }
   INLINE u32 open_in(int span) const { return HAS_HOLES ? u32(open_columns >> span_shift(span)) & GROUP_COLUMNS : GROUP_COLUMNS; }
   INLINE bool is_open(int span, int i) const { return open_in(span) >> column_offset(i) & 1; }
   INLINE u32 row_at(u32 column) const { return column * u32(search.row_step); }
@@ -137,16 +152,22 @@ template <int WIDTH> class Scanner {
     if (chosen) collector.add(query, chosen, [&](u32 i) { return key_of(pick(scores, i), row_at(column + column_offset(i % GROUP))); });
   }
 
+  template <class M> INLINE bool may_have_candidate(const Sums& sums, int group, const M& metric) const {
+    if constexpr (TESTS_PAIRS) {
+      const GroupHalves terms = halves()[4 * (group / 2) + lane_index() % 4];
+      u32 best = metric.paired_floor();
+      UNROLL for (int i = 0; i < GROUP; i += 2)
+        best = M::paired_best(best, sums[sum_index(group, i)], sums[sum_index(group, i + 1)], terms.pairs[i / 2]);
+      return best != metric.paired_floor();
+    } else {
+      return metric.may_admit(best_in(sums, group, terms_of(group / 2), [&](Sum sum, Term term) { return metric.merit(epilogue, sum, term); }));
+    }
+  }
+
   INLINE void keep_candidates(const Sums& sums, const Gates& gates, int strip_row, u32 column) {
     u32 groups = 0;
-    UNROLL for (int span = 0; span < SPANS; ++span) {
-      const GroupTerms terms = terms_of(span);
-      UNROLL for (int group = 2 * span; group < 2 * span + 2; ++group) {
-        const Metric& metric = group % 2 ? gates.lower : gates.upper;
-        if (metric.may_admit(best_in(sums, group, terms, [&](Sum sum, Term term) { return metric.merit(epilogue, sum, term); })))
-          groups |= 1 << group;
-      }
-    }
+    UNROLL for (int group = 0; group < 2 * SPANS; ++group)
+      if (may_have_candidate(sums, group, group % 2 ? gates.lower : gates.upper)) groups |= 1 << group;
     // The plane leaves together, or the compiler would treat the whole main loop as divergent.
     for (groups &= gates.open_groups; __any_sync(~0u, groups); groups &= groups - 1) {
       const u32 group = __ffs(groups) - 1;
@@ -235,11 +256,15 @@ template <int WIDTH> class Scanner {
     return fetched;
   }
 
-  INLINE void stage(const Columns& fetched) {
+  template <class M = Metric> INLINE void stage(const Columns& fetched) {
     const int lane = lane_index();
     if constexpr (FETCHES_TERMS) {
       __syncwarp();
-      UNROLL for (int span = 0; span < SPANS; ++span) staged[4 * span + lane % 8 / 2].at[lane / 8 * 2 + lane % 2] = fetched.terms[span];
+      UNROLL for (int span = 0; span < SPANS; ++span) {
+        const int group = 4 * span + lane % 8 / 2, i = lane / 8 * 2 + lane % 2;
+        staged[group].at[i] = fetched.terms[span];
+        if constexpr (TESTS_PAIRS) halves()[group].at[i] = M::half_term(fetched.terms[span]);
+      }
       __syncwarp();
     }
     if constexpr (HAS_HOLES) {

@@ -42,7 +42,7 @@ template <class F, class S, bool HAS_RUNS, int ALIGNMENT> struct Vectors {
   }
 
   INLINE void prefetch(i64 row, int column) const {
-    if (HAS_RUNS && column < int(length)) asm volatile("prefetch.global.L2 [%0];" ::"l"(codes.data + row * codes.row_stride + column / 8 * F::bits));
+    if (HAS_RUNS && column < int(length)) prefetch_line(codes.data + row * codes.row_stride + column / 8 * F::bits);
   }
 
  private:
@@ -55,17 +55,6 @@ template <class F, class S, bool HAS_RUNS, int ALIGNMENT> struct Vectors {
     }
   }
 };
-
-// The sum, or the largest, over LANES neighbouring lanes.
-template <int LANES, class T> INLINE T sum_of_lanes(T x) {
-  UNROLL for (int distance = 1; distance < LANES; distance *= 2) x += __shfl_xor_sync(~0u, x, distance);
-  return x;
-}
-
-template <int LANES> INLINE float largest_of_lanes(float x) {
-  UNROLL for (int distance = 1; distance < LANES; distance *= 2) x = fmaxf(x, __shfl_xor_sync(~0u, x, distance));
-  return x;
-}
 
 // Squares are summed in float64, where those of float32 neither overflow nor vanish.
 INLINE double inverse_norm(double squares) { return squares > 0 ? rsqrt(squares) : 0; }

@@ -11,7 +11,7 @@ struct Parameters {
 INLINE void compute(const Parameters& parameters, int index) {
   const Problem& problem = parameters.operands.problem;
   Consumer<ScanOrder> consumer(parameters.operands, index);
-  Scanner<TILE_N> scanner(parameters.search, parameters.whole, problem.n, shared + SLABS_OFFSET + index * TILE_N * sizeof(Term));
+  Scanner<TILE_N> scanner(parameters.search, parameters.whole, problem.n, shared + SLABS_OFFSET + index * Scanner<TILE_N>::STAGED_BYTES);
   ScanOrder order(problem);
 
   // With a short K a tile is over before a load returns, so its terms are fetched during the tile before.
@@ -19,9 +19,12 @@ INLINE void compute(const Parameters& parameters, int index) {
   Scanner<TILE_N>::Columns columns;
   Scanner<TILE_N>::Queries queries;
   bool has_tile;
+  int fetched_column = -1, staged_column = -1;
   const auto look_ahead = [&] {
     has_tile = order.next(coming);
-    if (has_tile) columns = scanner.fetch_columns(coming.column), queries = scanner.fetch_queries(coming.row + index * STRIP_ROWS);
+    if (!has_tile) return;
+    if (!ONE_STEP || coming.column != fetched_column) columns = scanner.fetch_columns(fetched_column = coming.column);
+    queries = scanner.fetch_queries(coming.row + index * STRIP_ROWS);
   };
 
   Sum sums[TILE_N / 2] = {};
@@ -36,7 +39,7 @@ INLINE void compute(const Parameters& parameters, int index) {
     if constexpr (PROMOTES)
       UNROLL for (Sum& sum : sums) sum = 0;
     const auto gates = consumer.multiply(sums, tile, [&] {
-      scanner.stage(columns);
+      if (!ONE_STEP || tile.column != staged_column) scanner.stage(columns), staged_column = tile.column;
       const auto gates = scanner.gates(queries, row, tile.column);
       look_ahead();
       return gates;

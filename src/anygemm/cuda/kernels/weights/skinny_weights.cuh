@@ -272,7 +272,7 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_PLANES, 1) KERNEL_NAME(co
 
   // Gather the planes' sums.
   if constexpr (SCALES_LANES)
-    UNROLL for (Sum& sum : sums[0]) sum += __shfl_xor_sync(~0u, sum, 1), sum += __shfl_xor_sync(~0u, sum, 2);
+    UNROLL for (Sum& sum : sums[0]) sum = sum_of_lanes<4>(sum);
   auto plane_sums = reinterpret_cast<Sum (*)[TILE_THIN][16 + 4]>(shared);  // Padded against bank conflicts.
   UNROLL for (int j = 0; j < THIN_EIGHTS; ++j)
     UNROLL for (int e = 0; e < 4; ++e)

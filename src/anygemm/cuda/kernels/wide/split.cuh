@@ -20,13 +20,13 @@ using Bytes = Run<Format<8, Family::UNSIGNED, 0, 0, Specials::NONE>, WIDTH>;
 
 // Every thread of the block must call it.
 template <int ROUND, class T, class Join> INLINE T across_team(T own, Join join) {
-  UNROLL for (int step = 1; step < smaller(TEAM, 32); step *= 2) own = join(own, __shfl_xor_sync(~0u, own, step));
+  own = across_lanes<TEAM - 1>(own, join);
   if constexpr (TEAM > 32) {
     __shared__ T posted[THREADS / 32];
     posted[threadIdx.x / 32] = own;
     __syncthreads();
     own = posted[threadIdx.x / TEAM * (TEAM / 32) + lane_index() % (TEAM / 32)];
-    UNROLL for (int step = 1; step < TEAM / 32; step *= 2) own = join(own, __shfl_xor_sync(~0u, own, step));
+    own = across_lanes<TEAM / 32 - 1>(own, join);
   }
   return own;
 }
