@@ -359,8 +359,10 @@ def _staged(task: Task, rows: int, columns: int) -> Iterator[StagedKernel]:
 
 def _check(task: Task) -> None:
     d, preference = task.descriptor, task.preference
-    if min(d.m, d.n) > _THIN * (2 if d.k <= _THIN else 1):
-        raise Unsupported(f"the direct kernel needs M or N up to {_THIN}, or up to {2 * _THIN} if K is up to {_THIN}")
+    # Short rows of narrow elements seldom suit TMA, and the copy that it then needs outlasts the product.
+    most = _THIN * (2 if d.k <= _THIN and d.a_format.bits <= 16 else 1)
+    if min(d.m, d.n) > most:
+        raise Unsupported(f"in this format and with this K, the direct kernel needs M or N up to {most}")
     if not all(side.widening.keeps_bits and side.widening.source.bits >= 8 for side in task.operands):
         raise Unsupported(f"the direct kernel widens no operand, as {d.a_format} x {d.b_format} needs")
     if d.grouped or d.epilogue.gate or task.scales_at_promotion:
