@@ -82,6 +82,15 @@ def test_transposed_and_unaligned_operands(rng, name, layouts):
             check(rng, problem)
 
 
+@pytest.mark.parametrize("name", ["float32", "float64", "complex64", "int32", "bfloat16"])
+@pytest.mark.parametrize("a_layout", ["row", "padded_column"])
+def test_groups_that_start_on_odd_rows(rng, name, a_layout):
+    problem = Problem(name, name, 176, 72, 504, device="cuda", a_layout=a_layout, groups=(11, 130, 29))
+    for kernel in varied(rng, kernels_for(check(rng, problem).descriptor, ag.Preference()), 6):
+        with forced(kernel):
+            check(rng, problem)
+
+
 @pytest.mark.parametrize("k", [500, 1030, 32768, 32772, 300_000])
 def test_every_kernel_adds_strict_float32_in_one_order(rng, cupy, k):
     a, b = (cupy.asarray(rng.standard_normal(shape, np.float32)) for shape in ((8, k), (k, 40)))

@@ -166,6 +166,10 @@ class Task:
         """Whether two blocks may fetch an operand together. A group's tiles start on any row."""
         return self.target.multiprocessors > 1 and not self.descriptor.grouped
 
+    def starts_anywhere(self, operand: Side) -> bool:
+        """Whether its tiles may start on any row, so that no load of several rows at once is aligned."""
+        return self.descriptor.grouped and operand.name == "a"
+
     @property
     def is_strict(self) -> bool:
         """Whether this is float32 on CUDA cores, whose order of summation is fixed."""

@@ -248,7 +248,8 @@ def _copy_bytes(task: Task, operand: Side) -> int:
     if layout.order == operand.k_major_order:
         return layout.alignment
     can_turn = layout.order != "strided" and (instruction.unit == "cuda cores" or size >= 8)
-    return can_turn * math.gcd(FULL_ALIGNMENT, layout.alignment, operand.rows * size)
+    widest = size if task.starts_anywhere(operand) else FULL_ALIGNMENT
+    return can_turn * math.gcd(widest, layout.alignment, operand.rows * size)
 
 
 def _readings(task: Task, roles: Roles) -> Iterator[tuple[bool, tuple[str, ...]]]:
@@ -263,7 +264,7 @@ def _readings(task: Task, roles: Roles) -> Iterator[tuple[bool, tuple[str, ...]]
         names = [
             side.name
             for side, width in zip(task.operands, widths, strict=True)
-            if side.widening.keeps_bits and width < FULL_ALIGNMENT
+            if side.widening.keeps_bits and width < FULL_ALIGNMENT and not task.starts_anywhere(side)
         ]
         yield from ((False, each) for count in (1, 2) for each in itertools.combinations(names, count))
 

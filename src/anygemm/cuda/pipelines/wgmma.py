@@ -94,10 +94,10 @@ class WgmmaKernel(TiledKernel):
         return max(min(in_strip - slabs, self.spare_registers // (row_bytes // 8)), 0)
 
     def reads(self, operand: Side) -> bool:
-        return self.task.is_native(operand) or _lies_transposed(operand)
+        return self.task.is_native(operand) or _lies_transposed(self.task, operand)
 
     def _transposes(self, operand: Side) -> bool:
-        return _lies_transposed(operand) or operand.name in self.turned_copies
+        return _lies_transposed(self.task, operand) or operand.name in self.turned_copies
 
     def _multiply_cycles(self, warpgroups: int) -> float:
         """Of one step. A warpgroup that promotes alone leaves the tensor cores idle while it adds."""
@@ -236,14 +236,15 @@ def _widths(task: Task) -> list[int]:
     if task.scales_at_promotion:  # Each instruction's columns must lie in one block of b's scales.
         return [256] if task.b_count > 1 else [width for width in _WIDTHS if 256 % width == 0]
     # A transposed b comes in panels, and a slab's row has at least 32 bytes.
-    is_transposed = _lies_transposed(task.operands[1]) or _turns_b(task)
+    is_transposed = _lies_transposed(task, task.operands[1]) or _turns_b(task)
     multiple = 64 if is_transposed else 32 if task.descriptor.out_format.bits <= 8 else 16
     widths = [width for width in _WIDTHS if width % (multiple * task.b_count) == 0]
     return [width for width in widths if width < 2 * task.columns] or widths[-1:]
 
 
-def _lies_transposed(operand: Side) -> bool:
-    return operand.is_row_major and operand.widening.keeps_bits and operand.widening.math.bits == 16
+def _lies_transposed(task: Task, operand: Side) -> bool:
+    is_16_bit = operand.widening.keeps_bits and operand.widening.math.bits == 16
+    return operand.is_row_major and is_16_bit and not task.starts_anywhere(operand)
 
 
 def _turns_b(task: Task) -> bool:
