@@ -78,17 +78,17 @@ def check(name, device, count):
     rng, numbers, usages = np.random.default_rng(0), itertools.count(), []
     kinds = getattr(workloads, name)(device)
     shapes = max(count // COSTS[name] // 4 // REPEATS, len(kinds))
-    for quarters in range(1, 5):
+    for quarter in range(1, 5):
         for call in itertools.islice(itertools.cycle(kinds), shapes):
             m, n = (rng.integers(workloads.SIZES // 4, size=2) * (1, 4) + 16).tolist()
             for number in itertools.islice(numbers, REPEATS):
                 call(m, n, number)
         usages.append(usage(device))
-        print(f"{name}, after {shapes * REPEATS * quarters:,} calls: {usages[-1]}", flush=True)
-    quarter, half, _, whole = usages
+        print(f"{name}, after {shapes * REPEATS * quarter:,} calls: {usages[-1]}", flush=True)
+    _, half, _, whole = usages
     if whole.pop("kernels") != half["kernels"]:  # A rare shape has run the compiler.
         del whole["peak resident"]
-    return [each for each in whole if whole[each] > MOST_GROWTH.get(each, 1) * max(quarter[each], half[each])]
+    return [each for each in whole if whole[each] > MOST_GROWTH.get(each, 1) * half[each]]
 
 
 def main():
