@@ -31,11 +31,17 @@ INLINE u32 member_index() { return threadIdx.x / SPACING % TEAM; }
 
 // ---- Extremes
 
-INLINE Extremes merged(Extremes a, Extremes b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a.high) : "f"(b.high));
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a.low) : "f"(b.low));
+INLINE float higher(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+
+INLINE float lower(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+INLINE Extremes merged(Extremes a, Extremes b) { return {higher(a.high, b.high), lower(a.low, b.low)}; }
 
 // The same for two 16-bit floats in each word.
 INLINE void merge_pairs(u32& high, u32& low, u32 pair) {
@@ -51,8 +57,8 @@ INLINE float largest_magnitude(Extremes extremes) { return fmaxf(extremes.high, 
 
 // Over COUNT threads that are STEP apart. Every thread of the launch must call it.
 template <int COUNT, int STEP> INLINE Extremes merged_across(Extremes own) {
-  UNROLL for (int step = STEP; step < smaller(STEP * COUNT, 32); step *= 2)
-    own = merged(own, {__shfl_xor_sync(~0u, own.high, step), __shfl_xor_sync(~0u, own.low, step)});
+  constexpr u32 SHARERS = STEP * (COUNT - 1);
+  own = {across_lanes<SHARERS>(own.high, higher), across_lanes<SHARERS>(own.low, lower)};
   if constexpr (STEP * COUNT > 32) {
     __shared__ Extremes posted[THREADS];
     posted[threadIdx.x] = own;
