@@ -22,7 +22,12 @@ struct Float64 : Lanes<double, 32> {
 
 // vpmaddubsw would saturate on full-range bytes, so they are packed as int16.
 struct Int16 : Lanes<std::int32_t, 32, 2> {
-    static Vector add(Vector sum, Vector a, Vector b) { return Avx2::add_pairs(sum, a, b); }
+    // In assembly, so that the two alternate: on Zen 5 that is faster than the order which the compiler picks.
+    static Vector add(Vector sum, Vector a, Vector b) {
+        Vector pairs;
+        asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=x"(pairs) : "x"(a), "x"(b));
+        return sum;
+    }
 };
 
 // With one row, decoding e4m3 is most of the work, so this product does a third less of it than `E4m3Product`. It takes
