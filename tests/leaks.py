@@ -83,6 +83,8 @@ def check(name, device, count):
             m, n = (rng.integers(workloads.SIZES // 4, size=2) * (1, 4) + 16).tolist()
             for number in itertools.islice(numbers, REPEATS):
                 call(m, n, number)
+        for call in kinds:  # A call's JAX arrays are held until the next, and its shape decides how many there are.
+            call(16, 16, 0)
         usages.append(usage(device))
         print(f"{name}, after {shapes * REPEATS * quarter:,} calls: {usages[-1]}", flush=True)
     _, half, _, whole = usages
