@@ -249,3 +249,32 @@ def test_a_layer_compiles_ahead_beside_a_capture_and_the_process_ends_cleanly(tm
     """
     environment = {"ANYGEMM_COMPILE_THREADS": "4", "ANYGEMM_CACHE_DIR": str(tmp_path)}
     assert run_python(code, **environment) == ["512.0", "{512.0}", "0"]
+
+
+@pytest.mark.parametrize("shape", [(3, 32), (2, 1, 3, 32), (32,)])
+def test_a_repeated_call_makes_the_same_kind_of_tensor(device, shape):
+    x, w = torch.ones(shape, device=device), torch.ones(32, 5, device=device)
+    clear_caches()
+    for is_inference in (False, True, False):
+        with torch.inference_mode(is_inference):
+            got, expected = ag.matmul(x, w), x @ w
+        torch.testing.assert_close(got, expected, check_stride=True)
+        assert got.is_inference() == is_inference
+        assert got.untyped_storage().resizable()
+
+
+@pytest.mark.parametrize("transform", ["export", "grad"])
+def test_a_product_of_constants_under_a_transform(device, transform):
+    a, b, x = (torch.randint(9, shape, device=device).float() for shape in ((3, 4), (4, 5), (3, 5)))
+
+    class Scaling(torch.nn.Module):
+        def forward(self, x):
+            return ag.matmul(a, b) * x
+
+    clear_caches()
+    for _ in range(2):
+        if transform == "export":
+            assert torch.equal(torch.export.export(Scaling(), (x + 1,)).module()(x), a @ b * x)
+        else:
+            assert torch.equal(torch.func.grad(lambda x: Scaling()(x).sum())(x), a @ b)
+    assert torch.equal(ag.matmul(a, b), a @ b)

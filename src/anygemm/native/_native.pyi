@@ -77,9 +77,20 @@ class Launch(GpuStep):
         shared_bytes: int,
     ) -> None: ...
 
+class Shortcut:
+    def __init__(
+        self, allocate: Callable[..., Any], type: Any, current_device: Callable[[], int] | None, device: int
+    ) -> None: ...
+
 class Allocation:
     def __init__(
-        self, allocate: Callable[..., Any], sizes: tuple[int, ...], *, after_rows: bool = False, alignment: int = 0
+        self,
+        allocate: Callable[..., Any],
+        sizes: tuple[int, ...],
+        *,
+        after_rows: bool = False,
+        alignment: int = 0,
+        shortcut: Shortcut | None = None,
     ) -> None: ...
 
 class Scratch:

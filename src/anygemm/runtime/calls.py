@@ -85,7 +85,8 @@ class Call:
         for result in self.results.values():
             sizes = result.storage.slots[-1:] if self.rung else result.storage.slots
             maker = result.library.maker(result.item_format, sizes, self.device)
-            allocations.append(native.Allocation(*maker, after_rows=bool(self.rung)))
+            shortcut = result.library.shortcut(result.item_format, self.device) if sizes else None
+            allocations.append(native.Allocation(*maker, after_rows=bool(self.rung), shortcut=shortcut))
         exchange = None if on_host else self.library.exchange
         if size and not exchange:
             maker = (NUMPY if on_host else self.library).maker(

@@ -75,6 +75,10 @@ class Library(abc.ABC):
         """What the launcher calls for a new array, and with what. On a GPU, the sizes of other axes may come first."""
         raise NotImplementedError
 
+    def shortcut(self, format: Format, device: int) -> Any:
+        """The launcher's `Shortcut`, if there is a quicker way than `maker`'s."""
+        return None
+
     def reinterpret(self, array: Any, format: Format) -> Any:
         """The same bytes in the dtype of a format, which `has_dtype`; None if the library cannot do that."""
         return None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -87,7 +88,8 @@ class TorchLibrary(Library):
         make, sizes = self.maker(format, shape, device)
 
         def allocate() -> tuple[Any, int]:
-            tensor = make(*sizes)
+            with _outside_transforms():
+                tensor = make(*sizes)
             return tensor, tensor.data_ptr()
 
         return allocate
@@ -104,11 +106,25 @@ class TorchLibrary(Library):
 
     def maker(self, format: Format, sizes: tuple[int, ...], device: int) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         dtype, where = getattr(torch, str(format.dtype_name)), "cpu" if device == HOST else f"cuda:{device}"
-        # Of all the ways to make a tensor, this one parses its arguments fastest.
-        return torch.empty(0, dtype=dtype, device=where).new_empty, sizes or ((),)
+        with _outside_transforms():  # Of the public ways to make a tensor, this one parses its arguments fastest.
+            return torch.empty(0, dtype=dtype, device=where).new_empty, sizes or ((),)
+
+    def shortcut(self, format: Format, device: int) -> Any:
+        """The call by which PyTorch's own compiled code passes the dispatcher by."""
+        guards, dtype = getattr(torch._C._dynamo, "guards", None), getattr(torch, str(format.dtype_name))
+        allocate = getattr(guards, "_empty_strided_cpu" if device == HOST else "_empty_strided_cuda", None)
+        current_device = None if device == HOST else torch._C._cuda_getDevice
+        return allocate and native.Shortcut(allocate, dtype, current_device, device)
 
     def needs_gradient(self, array: Any) -> bool:
         return _needs_gradient(array)
+
+
+@contextlib.contextmanager
+def _outside_transforms() -> Iterator[None]:
+    """A product of constants is a constant, but under `torch.export` or `torch.func` new tensors have no memory."""
+    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        yield
 
 
 def _count_pairs(storage: Storage) -> Storage:

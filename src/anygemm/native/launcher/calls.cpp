@@ -15,11 +15,35 @@ using std::int64_t;
 
 constexpr int most_allocations = 8;
 
+// A library's quicker way to a new array, which cannot be told the device.
+struct Shortcut {
+    nb::callable allocate;  // Takes the sizes, the strides in items, and `type`.
+    nb::object type;
+    nb::object current_device;  // None on the host.
+    int device;
+
+    bool is_open() const { return current_device.is_none() || nb::cast<int>(current_device()) == device; }
+
+    PyObject* make(PyObject* const* sizes, int rank) const {
+        const nb::object shape = nb::steal(PyTuple_New(rank)), strides = nb::steal(PyTuple_New(rank));
+        if (!shape || !strides) return nullptr;
+        int64_t stride = 1;
+        for (int axis = rank - 1; axis >= 0; --axis) {
+            PyTuple_SET_ITEM(shape.ptr(), axis, Py_NewRef(sizes[axis]));
+            PyTuple_SET_ITEM(strides.ptr(), axis, nb::int_(stride).release().ptr());
+            stride *= nb::cast<int64_t>(nb::handle(sizes[axis]));
+        }
+        PyObject* const arguments[] = {shape.ptr(), strides.ptr(), type.ptr()};
+        return PyObject_Vectorcall(allocate.ptr(), arguments, 3, nullptr);
+    }
+};
+
 struct Allocation {
     nb::callable allocate;  // Takes the sizes, one argument each.
     nb::tuple sizes;
     bool after_rows;    // The leading sizes of the call's first argument come before `sizes`.
     Pointer alignment;  // If not 0, the array has room to start on a multiple of this.
+    std::optional<Shortcut> shortcut;
 
     // Null if it failed, which Python will explain.
     nb::object make(const View& lead, Pointer& pointer) const {
@@ -30,7 +54,9 @@ struct Allocation {
             arguments[count] = (rows[count] = nb::int_(lead.shape[count])).ptr();
         if (sizes.size() > most_rank) return {};
         for (nb::handle size : sizes) arguments[count++] = size.ptr();
-        nb::object array = nb::steal(PyObject_Vectorcall(allocate.ptr(), arguments, count, nullptr));
+        nb::object array = nb::steal(shortcut && shortcut->is_open()
+                                         ? shortcut->make(arguments, count)
+                                         : PyObject_Vectorcall(allocate.ptr(), arguments, count, nullptr));
         if (!array) {
             if (!PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();
             return PyErr_Clear(), array;
@@ -160,9 +186,12 @@ private:
 }  // namespace
 
 void bind_calls(nb::module_& module) {
+    nb::class_<Shortcut>(module, "Shortcut")
+        .def(nb::init<nb::callable, nb::object, nb::object, int>(), "allocate"_a, "type"_a, "current_device"_a.none(),
+             "device"_a);
     nb::class_<Allocation>(module, "Allocation")
-        .def(nb::init<nb::callable, nb::tuple, bool, Pointer>(), "allocate"_a, "sizes"_a, nb::kw_only(),
-             "after_rows"_a = false, "alignment"_a = 0);
+        .def(nb::init<nb::callable, nb::tuple, bool, Pointer, std::optional<Shortcut>>(), "allocate"_a, "sizes"_a,
+             nb::kw_only(), "after_rows"_a = false, "alignment"_a = 0, "shortcut"_a.none() = nb::none());
     nb::class_<Scratch>(module, "Scratch").def("__init__", [](Scratch* self, nb::capsule exchange, int64_t bytes) {
         new (self) Scratch{static_cast<const DlExchange*>(exchange.data()), bytes};
     });
