@@ -57,7 +57,7 @@ def agree(model, tokens=TOKENS, new=8, **options):
     return got
 
 
-@pytest.mark.parametrize(
+FAMILIES = pytest.mark.parametrize(
     ("name", "changes"),
     [
         ("LlamaForCausalLM", {"num_key_value_heads": 1}),
@@ -71,12 +71,63 @@ def agree(model, tokens=TOKENS, new=8, **options):
         ("DeepseekV3ForCausalLM", {}),
     ],
 )
+
+
+@FAMILIES
 def test_greedy_tokens_of_padded_batches_and_other_lengths(name, changes, captures):
     model = quantized(captures, name, **changes)
     agree(model, attention_mask=PADDED)
     agree(model, TOKENS[:, :3], 12)
     agree(model, TOKENS.repeat(1, 2), 3)
     assert len(captures) == 1
+
+
+@pytest.fixture
+def prefills(monkeypatch):
+    """The length of each prompt that runs with no graph. The step is not really compiled."""
+    noted, prefill = [], transformers.GenerationMixin._prefill
+
+    def noting(model, tokens, *others, **options):
+        noted.append(tokens.shape[1])
+        return prefill(model, tokens, *others, **options)
+
+    monkeypatch.setattr(steps, "_compiled", lambda model: None)
+    monkeypatch.setattr(transformers.GenerationMixin, "_prefill", noting)
+    return noted
+
+
+@FAMILIES
+def test_short_prompts_of_any_length_replay_one_graph(name, changes, captures, prefills):
+    model = quantized(captures, name, **changes)
+    agree(model, TOKENS.repeat(1, 10), 2, compile=True)
+    assert prefills == [32, 70, 70]  # The check's, ours and transformers' own.
+    prefills.clear()
+    agree(model, attention_mask=PADDED, compile=True)
+    for length in (64, 1):
+        agree(model, TOKENS.repeat(1, 10)[:, :length], 3, compile=True)
+    assert (prefills, len(captures)) == ([7, 64, 1], 2)
+
+
+def test_prompts_that_a_graph_would_get_wrong_run_as_they_are(captures, prefills):
+    model = quantized(captures)
+    agree(model, None, inputs_embeds=model.model.embed_tokens(TOKENS.to(model.device)).detach(), compile=True)
+    assert len(captures) == 1
+    norm = model.model.norm.forward
+    model.model.norm.forward = lambda x: norm(x + x.flip(1))  # Tokens now see the padding behind them.
+    agree(model, compile=True)
+    assert prefills[-3:] == [7, 7, 7]
+
+
+@pytest.mark.parametrize("factor", [-1, torch.nan])
+def test_a_compiled_step_that_is_wrong_is_found_out(captures, monkeypatch, factor):
+    def spoiled(model, **inputs):
+        outputs = model(**inputs)
+        outputs.logits *= factor
+        return outputs
+
+    monkeypatch.setattr(steps, "_compiled", lambda model: functools.partial(spoiled, model))
+    with pytest.warns(UserWarning, match="compiled model computes other logits"):
+        agree(quantized(captures), compile=True)
 
 
 def test_sampling_takes_the_same_draws_and_rows_stop_one_by_one(captures):
@@ -274,14 +325,14 @@ class TestGraphs:
         with pytest.warns(UserWarning, match="cannot be captured"):
             agree(model, do_sample=True)
 
-    @pytest.mark.parametrize("name", ["LlamaForCausalLM", "Qwen3MoeForCausalLM"])
-    def test_compiled(self, captures, name):
-        model = quantized(captures, name, num_hidden_layers=1)
+    @FAMILIES
+    def test_compiled(self, captures, name, changes):
+        model = quantized(captures, name, **changes)
         agree(model, attention_mask=PADDED, compile=True)
         torch._dynamo.reset()
         gc.collect()
         agree(model, TOKENS[:, :3], compile=True)
-        assert len(captures) == 1
+        assert len(captures) == 2  # The prompt's and the step's.
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])

@@ -108,14 +108,16 @@ def graphs(device):
         steps.DecoderStep.capture = lambda step, model, *others: capture(step, weakref.proxy(model), *others)
         steps.has_graphs, steps.capture = lambda _: True, lambda trial, step, device: step
 
+    steps._compiled = lambda model: None  # The prompt's graph is ours to free, and the compiler's caches are not.
+
     def new_model():
         model = build("LlamaForCausalLM", max_position_embeddings=1024, num_hidden_layers=1)
         return ag.torch.quantize_(model, "int8", (1, 32), embeddings="int8").to(device)
 
-    def generate(model, rows, length, new):
+    def generate(model, rows, length, new, **options):
         tokens = TOKENS[:1].repeat(rows, 40)[:, :length].to(device)
         mask = torch.ones_like(tokens)
-        ag.torch.generate(model, tokens, attention_mask=mask, max_new_tokens=new, min_new_tokens=new)
+        ag.torch.generate(model, tokens, attention_mask=mask, max_new_tokens=new, min_new_tokens=new, **options)
         assert replaying._KEPT[model].steps, "no step was captured"
 
     kept = new_model()
@@ -124,7 +126,7 @@ def graphs(device):
         if number % 10 == 0:
             generate(kept, 1, 127, 132)
         elif number % 10 < 3:
-            generate(new_model(), 2, m, 3)
+            generate(new_model(), 2, m, 3, compile=number % 10 == 1)
         else:
             generate(kept, 2 + number % 10 // 2 + number % 2, m % 100 + 1, 3)
 

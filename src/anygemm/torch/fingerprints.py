@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
 from typing import Any
 
 import torch
@@ -21,27 +21,43 @@ def fingerprint(model: Any) -> tuple[list[Any], list[Any]]:
         torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         torch.backends.cuda.matmul.fp32_precision,
     ]
-    waiting, seen, storages = [model], dict[int, int](), []
-    while waiting:
-        value = waiting.pop()
-        inner: Iterable[Any] = ()
-        if isinstance(value, torch.Tensor):
-            marks += value.data_ptr(), value.dtype, value.shape, value.stride()
+    values, seen, storages = [model], dict[int, int](), []
+    kind: Any
+    for value in values:  # It grows on the way. The GPU idles meanwhile, so the usual cases come first.
+        if (kind := type(value)) in _CONSTANTS:
+            marks.append(value)
+        elif (role := _role_of(kind)) == "dict" and not value:
+            marks.append(())
+        elif role == "tensor":
+            marks.append((value.data_ptr(), value.dtype, value.shape, value.stride()))
             storages.append(value.untyped_storage())
-        elif id(value) in seen:
-            marks.append(seen[id(value)])
-        elif isinstance(value, dict):
-            inner = *value, *value.values()
-        elif isinstance(value, list | tuple | set | frozenset):
-            inner = value
-        elif isinstance(value, nn.Module) or hasattr(value, "to_diff_dict"):
-            names = vars(value).keys() - _IGNORED
-            marks += id(value), type(value), getattr(type(value), "forward", None), names
-            inner = [each for name, each in vars(value).items() if name in names]
+        elif role == "other":
+            marks.append((role, id(getattr(value, "__func__", value))))  # peft binds some methods anew at each call.
+        elif (place := seen.setdefault(id(value), len(marks))) != len(marks):
+            marks.append(("seen", place))
+        elif role == "attributes":
+            names = _names_that_matter(tuple(state := vars(value)))
+            marks.append((id(value), kind, getattr(kind, "forward", None), names))
+            values += map(state.__getitem__, names)
         else:
-            marks.append(id(getattr(value, "__func__", value)))  # peft binds some methods anew at each call.
-        if inner:
-            seen[id(value)] = len(seen)
-            marks.append([each if type(each) in _CONSTANTS else ... for each in inner])
-            waiting += [each for each in inner if type(each) not in _CONSTANTS]
+            marks.append((role, len(value)))
+            values += value
+            if role == "dict":
+                values += value.values()
     return marks, storages
+
+
+@functools.lru_cache(256)
+def _role_of(kind: Any) -> str:
+    if issubclass(kind, torch.Tensor):
+        return "tensor"
+    if issubclass(kind, dict):
+        return "dict"
+    if issubclass(kind, list | tuple | set | frozenset):
+        return "items"
+    return "attributes" if issubclass(kind, nn.Module) or hasattr(kind, "to_diff_dict") else "other"
+
+
+@functools.lru_cache(256)
+def _names_that_matter(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names if name not in _IGNORED)

@@ -16,7 +16,7 @@ def generate(model: Any, inputs: Any = None, *, compile: bool = False, **as_tran
     Args:
         model: A model of transformers, or peft's wrapper of one.
         inputs: As for `model.generate`, which gets the other keyword arguments too.
-        compile: Whether `torch.compile` compiles the step before it is captured.
+        compile: Whether `torch.compile` compiles the step before it is captured. A short prompt then has a graph too.
     """
     if not callable(getattr(model, "generate", None)) or not hasattr(model, "generation_config"):
         raise InvalidProblem(f"model is a {type(model).__name__}; use a model of transformers that has generate")

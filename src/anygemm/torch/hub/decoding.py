@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from transformers import StoppingCriteriaList, StopStringCriteria
-from transformers.generation.configuration_utils import GenerationMode
+from transformers.generation.configuration_utils import GenerationConfig, GenerationMode
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from anygemm.torch.hub import steps
@@ -20,8 +22,9 @@ _OTHER_SETTINGS = ("output_attentions", "output_hidden_states", "token_healing",
 
 def generate(model: Any, compile: bool, arguments: dict[str, Any]) -> Any:
     """`model.generate(**arguments)`, through our loop if that does the same."""
-    settings = {name: value for name, value in arguments.items() if name != "generation_config"}
-    config, _ = model._prepare_generation_config(arguments.get("generation_config"), **settings)
+    # Given none, transformers would make its slow check of the model's config twice.
+    config, _ = model._prepare_generation_config(arguments.get("generation_config") or GenerationConfig())
+    config.update(**arguments)
     has_other_loop = any(arguments.get(name) not in (None, False) for name in _OTHER_LOOPS)
     is_usual = config.get_generation_mode() in _MODES and not any(getattr(config, name) for name in _OTHER_SETTINGS)
     has_usual_cache = config.use_cache and config.cache_implementation in (None, "dynamic", "static")
@@ -67,7 +70,7 @@ def _tokens(replay: Any, tokens: Any, processors: Any, criteria: Any, config: An
         name: () if keeps and getattr(config, f"output_{name}") else None for name in ("scores", "logits")
     }
     pads = any(hasattr(each, "eos_token_id") for each in criteria)
-    is_done, watcher = torch.zeros(len(tokens), dtype=torch.bool, device=tokens.device), _Watcher(tokens)
+    is_done = torch.zeros(len(tokens), dtype=torch.bool, device=tokens.device)
     while True:
         logits = replay.logits.to(tokens.device, torch.float32, copy=True)
         scores = processors(tokens, logits)
@@ -77,35 +80,41 @@ def _tokens(replay: Any, tokens: Any, processors: Any, criteria: Any, config: An
         if pads and len(tokens) > 1:
             chosen = torch.where(is_done[:, None], config._pad_token_tensor, chosen)
         tokens = torch.cat([tokens, chosen], -1)
-        is_done = is_done | criteria(tokens, kept["scores"])
-        watcher.send(chosen, is_done)
+        mark = _mark(tokens.device)
         if tokens.shape[1] < criteria.max_length:
             replay.advance(chosen)
-        on_host, all_done = watcher.receive()
+        with _beside(mark, tokens.device):
+            is_done = is_done | criteria(tokens, kept["scores"])
+            on_host, done_on_host = (each.to("cpu", non_blocking=True) for each in (chosen, is_done))
         if streamer is not None:
-            streamer.put(on_host)
-        if all_done:
+            streamer.put(on_host[:, 0].clone())
+        if done_on_host.all():
             break
     if streamer is not None:
         streamer.end()
     return {"sequences": tokens, **kept}
 
 
-class _Watcher:
-    """Brings a step's tokens to the host, without waiting for what is queued behind them."""
+def _mark(device: Any) -> Any:
+    """The end of what is queued now."""
+    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
-    def __init__(self, tokens: Any) -> None:
-        self._device, self._event = tokens.device, torch.cuda.Event() if tokens.is_cuda else None
-        self._tokens = torch.empty(len(tokens), dtype=torch.long, device="cpu", pin_memory=tokens.is_cuda)
-        self._is_done = torch.empty(len(tokens), dtype=torch.bool, device="cpu", pin_memory=tokens.is_cuda)
 
-    def send(self, chosen: Any, is_done: Any) -> None:
-        self._tokens.copy_(chosen[:, 0], non_blocking=True)
-        self._is_done.copy_(is_done, non_blocking=True)
-        if self._event:
-            self._event.record(torch.cuda.current_stream(self._device))
+@contextlib.contextmanager
+def _beside(mark: Any, device: Any) -> Iterator[None]:
+    """What is queued here follows the mark, and neither waits for later work nor delays it."""
+    if mark is None:
+        yield
+        return
+    with torch.cuda.stream(stream := _second_stream(device)):
+        stream.wait_event(mark)
+        try:
+            yield
+        finally:
+            stream.record_event().synchronize()  # Any stream may then use what was made here, or reuse what was read.
 
-    def receive(self) -> tuple[Any, bool]:
-        if self._event:
-            self._event.synchronize()
-        return self._tokens.clone(), bool(self._is_done.all())
+
+@functools.cache
+def _second_stream(device: Any) -> Any:
+    """PyTorch lends each stream many times over, but one of high priority is never also one of our captures'."""
+    return torch.cuda.Stream(device, priority=-1)

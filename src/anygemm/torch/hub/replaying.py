@@ -14,14 +14,13 @@ from transformers.cache_utils import DynamicCache
 from anygemm.errors import InvalidProblem
 from anygemm.formats.storage import round_up
 from anygemm.torch.fingerprints import fingerprint
-from anygemm.torch.hub.steps import DecoderStep, cache_argument
+from anygemm.torch.hub.prompts import captured_prompt
+from anygemm.torch.hub.steps import STEP_TENSORS, DecoderStep, cache_argument, constants_in, is_close, is_constant
 from anygemm.torch.pretrained import pretrained_in
 
 _MOST_STEPS = 4
 # Attention reads the whole cache, so one starts short, and grows by doubling and then by equal parts.
 _LEAST_LENGTH, _LARGEST_GROWTH, _FIRST_TOKENS = 256, 2048, 128
-_STEP_TENSORS = ("input_ids", "attention_mask", "position_ids")
-_TOLERANCE = 0.1  # Rounding adds up over the layers, but a wrong position or mask changes the logits altogether.
 
 
 class Uncapturable(Exception):
@@ -87,18 +86,19 @@ class Replay:
         # Compiling again would take far longer than reading a longer cache does.
         wanted = self._end if compile else min(self._end, self._filled + _FIRST_TOKENS)
         step = self._step = self._take(max(wanted, self._filled + 1), config.max_cache_len)
+        given[self._name] = step.cache
+        if compile and step.replay is None:  # Padding changes the rounding, so only where the compiler does too.
+            step.prompt = captured_prompt(model, step, tokens, config, given)
         step.empty_cache()
 
-        given[self._name] = step.cache
-        outputs = model._prefill(tokens, config, given)
+        is_short = step.prompt is not None and self._filled <= step.prompt.width
+        outputs = step.prompt.run(tokens, given) if is_short else model._prefill(tokens, config, given)
         self.logits = outputs.logits[:, -1]
         given = model._update_model_kwargs_for_generation(outputs, given)
         positions = given.get("position_ids")
         positions = None if positions is None else positions[..., -1:].expand(*positions.shape[:-2], len(tokens), 1)
         step.start(self._filled, given.get("attention_mask"), positions)
-        self._constants = {
-            name: each for name, each in given.items() if _is_constant(each) and name not in _STEP_TENSORS
-        }
+        self._constants = constants_in(given)
         if step.replay is None:
             self._capture_and_check(tokens, given)
 
@@ -163,14 +163,16 @@ class Replay:
             if others := [
                 name
                 for name, each in inputs.items()
-                if not _is_constant(each) and name not in (*_STEP_TENSORS, self._name)
+                if not is_constant(each) and name not in (*STEP_TENSORS, self._name)
             ]:
                 raise Uncapturable(f"each step takes {', '.join(others)}")
-            expected = model(**inputs, return_dict=True).logits[:, -1].float()
+            expected = model(**inputs, return_dict=True).logits[:, -1]
             step.tokens.copy_(first)
-            if (step.next_logits(model, self._constants) - expected).norm() > _TOLERANCE * expected.norm():
+            if not is_close(step.next_logits(model, self._constants), expected):
                 raise Uncapturable("the model computes other logits from inputs of fixed length")
             step.capture(model, self._constants, self._compile)
+            if self._compile and not is_close(step.logits, expected):
+                raise Uncapturable("the compiled model computes other logits")
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -180,9 +182,5 @@ class Replay:
             raise Uncapturable from None
 
 
-def _is_constant(value: Any) -> bool:
-    return isinstance(value, bool | int | float | str | None)
-
-
 def _kind_of(value: Any) -> Any:
-    return value if _is_constant(value) else (type(value), getattr(value, "ndim", None))
+    return value if is_constant(value) else (type(value), getattr(value, "ndim", None))

@@ -18,7 +18,10 @@ from transformers.cache_utils import Cache, StaticCache, StaticLayer, StaticSlid
 
 from anygemm.torch.hub.stand_ins import NumbersOnDevice, sharing_keys
 
+STEP_TENSORS = ("input_ids", "attention_mask", "position_ids")
 _MOST_COMPILED = 256
+_COMPILER_OPTIONS = {"combo_kernels": True}  # Rotating the queries and storing keys and values take one launch.
+_TOLERANCE = 0.1  # Rounding adds up over the layers, but a wrong position or mask changes the logits altogether.
 _IDLE_STREAMS: defaultdict[int, list[Any]] = defaultdict(list)  # By device.
 
 
@@ -49,6 +52,22 @@ def cache_argument(model: Any) -> str:
     return "past_key_values" if "past_key_values" in inspect.signature(model.forward).parameters else "cache"
 
 
+def is_constant(value: Any) -> bool:
+    """Whether a graph can take an argument for granted."""
+    return isinstance(value, bool | int | float | str | None)
+
+
+def constants_in(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that are the same at every step."""
+    return {name: each for name, each in given.items() if is_constant(each) and name not in STEP_TENSORS}
+
+
+def is_close(logits: Any, expected: Any) -> bool:
+    """Whether rounding explains the difference. Logits that the model itself masks or loses are left out."""
+    logits, expected = (each.float().where(expected.isfinite(), 0) for each in (logits, expected))
+    return bool((logits - expected).norm() <= _TOLERANCE * expected.norm())
+
+
 def _layer_count(model: Any) -> int:
     """0 unless each layer of the cache has just keys and values."""
     try:
@@ -61,28 +80,29 @@ def _layer_count(model: Any) -> int:
 class _StepLayer(StaticLayer):
     """A layer's keys and values during a step. All layers share one position, which saves each three launches."""
 
-    def __init__(self, layer: Any, before: Any, after: Any) -> None:
+    def __init__(self, layer: Any, before: Any, places: Any, after: Any) -> None:
         self.__dict__.update(vars(layer))
-        self.cumulative_length, self._after = before, after
+        self.cumulative_length, self._places, self._after = before, places, after
 
     def update(self, key_states: Any, value_states: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
-        place, self.cumulative_length = self.cumulative_length.view(1), self._after
-        return self.keys.index_copy_(2, place, key_states), self.values.index_copy_(2, place, value_states)
+        places, self.cumulative_length = self._places, self._after
+        return self.keys.index_copy_(2, places, key_states), self.values.index_copy_(2, places, value_states)
 
 
 class DecoderStep:
-    """A cache of some length, and once it is captured, the graph that adds a token to it and leaves `logits`."""
+    """A cache of some length, and once it is captured, the graph that adds `tokens` to it and leaves `logits`."""
 
-    def __init__(self, model: Any, rows: int, length: int) -> None:
+    def __init__(self, model: Any, rows: int, length: int, width: int = 1) -> None:
         # A sliding window is a mask over the whole cache. transformers' own layer for it counts on the host.
         self.cache = Cache(layers=[StaticLayer(max_cache_len=length) for _ in range(_layer_count(model))])
-        self.length = length
-        self.tokens = torch.zeros(rows, 1, dtype=torch.long, device=model.device)
+        self.length, self.width = length, width
+        self.tokens = torch.zeros(rows, width, dtype=torch.long, device=model.device)
         self.filled = torch.zeros((), dtype=torch.long, device=model.device)
         self.mask = torch.ones(rows, length, dtype=torch.long, device=model.device)
         self.positions: Any = None
         self.logits: Any = None
         self.replay: Callable[[], Any] | None = None
+        self.prompt: Any = None  # A `PromptStep` over the same cache.
 
     @property
     def states(self) -> list[Any]:
@@ -108,17 +128,18 @@ class DecoderStep:
 
     def next_logits(self, model: Any, constants: Mapping[str, Any], forward: Any = None) -> Any:
         """Those that follow `tokens`. It leaves the position as it was."""
-        after = self.filled + 1
+        is_one, after = self.width == 1, self.filled + self.width
+        places = self.filled.view(1) if is_one else self.filled + torch.arange(self.width, device=after.device)
         given = {**constants, "attention_mask": self.mask}
         given[cache_argument(model)] = Cache(
-            layers=[_StepLayer(each, self.filled, after) for each in self.cache.layers]
+            layers=[_StepLayer(each, self.filled, places, after) for each in self.cache.layers]
         )
         if self.positions is not None:
             given["position_ids"] = self.positions
-        with _as_in_decoding(model):
+        with _as_in_decoding(model, is_one):
             with NumbersOnDevice():
-                inputs = model.prepare_inputs_for_generation(self.tokens, next_sequence_length=1, **given)
-            if model.config._attn_implementation == "sdpa":
+                inputs = model.prepare_inputs_for_generation(self.tokens, next_sequence_length=self.width, **given)
+            if is_one and model.config._attn_implementation == "sdpa":
                 additive = functools.partial(_additive, model.dtype)
                 inputs["attention_mask"] = tree_map_only(torch.Tensor, additive, inputs.get("attention_mask"))
             with contextlib.nullcontext() if forward else NumbersOnDevice():  # The compiler keeps its own constants.
@@ -139,18 +160,18 @@ class DecoderStep:
 
 
 def capture(trial: Callable[[], Any], step: Callable[[], None], device: Any) -> Any:
-    """What replays the step. A failed capture can spoil PyTorch's generators, so `trial` first shows any wait."""
+    """What replays the step. A wait for the GPU raises before it happens, or it would spoil PyTorch's generators."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.device(device):
         own, current = _stream_for(graph), torch.cuda.current_stream()
         own.wait_stream(current)
         try:
             with torch.cuda.stream(own):
-                with _refusing_to_wait():
-                    trial()
+                trial()  # Whatever is done once for a stream must not be captured.
                 graph.capture_begin(capture_error_mode="thread_local")
                 try:
-                    step()
+                    with _refusing_to_wait():
+                        step()
                 finally:
                     graph.capture_end()
         finally:
@@ -170,11 +191,11 @@ def _stream_for(graph: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _as_in_decoding(model: Any) -> Iterator[None]:
-    """Some versions of transformers run experts otherwise while they decode. Autocast's copies would not last."""
+def _as_in_decoding(model: Any, is_one_token: bool) -> Iterator[None]:
+    """Some versions of transformers run experts otherwise for one token. Autocast's copies would not last."""
     for_experts = getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)
     autocast = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
-    with for_experts(), autocast, sharing_keys():
+    with for_experts() if is_one_token else contextlib.nullcontext(), autocast, sharing_keys():
         yield
 
 
@@ -191,7 +212,9 @@ def _refusing_to_wait() -> Iterator[None]:
 
 def _compiled(model: Any) -> Any:
     """Every model and length counts against one limit on compiling again."""
-    return torch._dynamo.config.patch(recompile_limit=_MOST_COMPILED)(torch.compile(model.__call__, dynamic=False))
+    return torch._dynamo.config.patch(recompile_limit=_MOST_COMPILED)(
+        torch.compile(model.__call__, dynamic=False, options=_COMPILER_OPTIONS)
+    )
 
 
 def _additive(dtype: Any, mask: Any) -> Any:
