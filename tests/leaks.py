@@ -20,7 +20,8 @@ import threading
 import numpy as np
 
 REPEATS = 10  # Of each shape, at other addresses and with other scalars.
-SMALL_CACHE = 8  # Only the first workload makes enough calls to fill the real ones.
+SMALL_CACHE = 8  # Only the first workload makes enough calls to fill larger ones.
+CALLS_CACHE = {"cpu": None, "cuda": 512}  # Its shapes fall in too few rungs to fill the real cache of a GPU's choices.
 # How many of `--calls` one call of each workload counts as.
 COSTS = {
     "calls": 1,
@@ -110,7 +111,7 @@ def main():
         os.environ["ANYGEMM_COMPILE_THREADS"] = "2"
     elif options.device == "cpu":
         os.environ["ANYGEMM_COMPILE_THREADS"] = "0"
-    if size := options.cache_size or SMALL_CACHE * (options.only != "calls"):
+    if size := options.cache_size or (CALLS_CACHE[options.device] if options.only == "calls" else SMALL_CACHE):
         shrink_caches(size)
     if options.device == "cuda":  # A first compilation would load this, perhaps late, and look like growth.
         importlib.import_module("anygemm.cuda.runtime.nvrtc").library()
