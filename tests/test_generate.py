@@ -252,6 +252,12 @@ def test_a_changed_model_is_captured_again(captures):
     assert len(captures) == count + 2
 
 
+@pytest.mark.parametrize("cache", ["dynamic", "static", "hybrid"])
+def test_each_name_for_a_usual_cache_is_captured(captures, cache):
+    agree(quantized(captures, "Gemma2ForCausalLM", sliding_window=5), cache_implementation=cache)
+    assert len(captures) == 1
+
+
 def test_what_cannot_be_captured_goes_to_transformers(captures):
     model, calls = quantized(captures), []
     agree(model, num_beams=2)

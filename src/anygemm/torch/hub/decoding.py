@@ -16,6 +16,7 @@ from anygemm.torch.hub import steps
 from anygemm.torch.hub.replaying import Uncapturable, forget, replaying
 
 _MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
+_CACHES = (None, "dynamic", "static", "hybrid")  # transformers takes the last for None.
 _OTHER_LOOPS = ("assistant_model", "custom_generate", "synced_gpus", "cache", "past_key_values")
 _OTHER_SETTINGS = ("output_attentions", "output_hidden_states", "token_healing", "prefill_chunk_size")
 
@@ -27,7 +28,7 @@ def generate(model: Any, compile: bool, arguments: dict[str, Any]) -> Any:
     config.update(**arguments)
     has_other_loop = any(arguments.get(name) not in (None, False) for name in _OTHER_LOOPS)
     is_usual = config.get_generation_mode() in _MODES and not any(getattr(config, name) for name in _OTHER_SETTINGS)
-    has_usual_cache = config.use_cache and config.cache_implementation in (None, "dynamic", "static")
+    has_usual_cache = config.use_cache and config.cache_implementation in _CACHES
     if not steps.can_run(model):
         forget(model)
         return model.generate(**arguments)
